@@ -8,7 +8,7 @@ setup: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable '.[gymnasium,gymnax,dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[gymnasium,gymnax,dask,dev]'
 	touch $@
 
 demo: setup

@@ -16,7 +16,7 @@ from ._src.base.errors import InputError as InputError
 from ._src.formats.gymnax_envs import from_gymnax as from_gymnax
 from ._src.formats.toy_text import from_gymnasium as from_gymnasium
 from ._src.formats.transitions import read_csv as read_csv
-from ._src.plots.run import plot as plot
+from ._src.plots.plot import plot as plot
 from ._src.policies.function import FunctionPolicy as FunctionPolicy
 from ._src.policies.networks import MLP as MLP
 from ._src.policies.networks import Linear as Linear
@@ -26,11 +26,15 @@ from ._src.problem.build import tabular as tabular
 from ._src.problem.simulator import Problem as Problem
 from ._src.problem.table import TabularMDP as TabularMDP
 from ._src.runs.evaluate import evaluate as evaluate
+from ._src.runs.exact import Exact as Exact
 from ._src.runs.result import Certificate as Certificate
 from ._src.runs.result import Evaluation as Evaluation
 from ._src.runs.result import Result as Result
-from ._src.runs.solve import Exact as Exact
 from ._src.runs.solve import solve as solve
 from ._src.runs.storage import load as load
 from ._src.runs.storage import save as save
 from ._src.sampling.occupancy import visited_restarts as visited_restarts
+from ._src.sweeps.plan import SweepPlan as SweepPlan
+from ._src.sweeps.plan import plan_sweep as plan_sweep
+from ._src.sweeps.results import Sweep as Sweep
+from ._src.sweeps.sweep import sweep as sweep

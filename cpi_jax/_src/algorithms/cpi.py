@@ -21,6 +21,7 @@ from cpi_jax._src.algorithms.ledger import Ledger
 from cpi_jax._src.algorithms.mixing import CertifyingAlgorithm, with_room
 from cpi_jax._src.algorithms.stop_test import Advantages, Plan, bound_advantages
 from cpi_jax._src.base.count import Count
+from cpi_jax._src.base.noise import split
 from cpi_jax._src.base.pytree import Scalar, f32, i32, repeat_while, select, static
 from cpi_jax._src.policies.coerce import is_plain_table
 from cpi_jax._src.policies.mixture import Mixture
@@ -97,7 +98,7 @@ class CPI(CertifyingAlgorithm, kw_only=True):
         )
 
     def step(self, problem: MDP, state: CPIState) -> tuple[CPIState, Info]:
-        key, chooser_key, test_key, stop_key, room_key = jax.random.split(state.meter.key, 5)
+        key, chooser_key, test_key, stop_key, room_key = split(state.meter.key, 5)
         meter, policy = state.meter._replace(key=key), state.policy
         running = state.stop == Stop.RUNNING
         improving = running & (state.updates < self.max_updates)

@@ -9,6 +9,7 @@ from cpi_jax._src.algorithms.choosers.learned import PolicySearch
 from cpi_jax._src.algorithms.choosers.pooled import Pooled
 from cpi_jax._src.algorithms.interface import REPORT_SHARE, Algorithm
 from cpi_jax._src.base.errors import InputError
+from cpi_jax._src.base.noise import split
 from cpi_jax._src.base.pytree import Scalar, f32, i32, static
 from cpi_jax._src.policies.coerce import as_policy, is_plain_table
 from cpi_jax._src.policies.mixture import Mixture
@@ -44,7 +45,7 @@ class MixingAlgorithm(Algorithm, kw_only=True):
         self, problem: MDP, policy: Policy, key: jax.Array, budget: Any
     ) -> tuple[Improvable, Any, Meter]:
         """`policy` in a form that can take updates, the chooser's memory, and the run's meter."""
-        key, chooser_key = jax.random.split(key)
+        key, chooser_key = split(key)
         memory = self.chooser_for(problem).init(problem, chooser_key)
         policy, meter = vetted(problem, policy, Meter.of(key, budget))
         if is_plain_table(problem) and isinstance(policy, TablePolicy):

@@ -24,12 +24,10 @@ class Count(Pytree):
         if isinstance(value, Count):
             return value
         if not is_traced(value):
-            high, low = divmod(int(value), WORD)
-        elif jnp.issubdtype(jnp.result_type(value), jnp.integer):
-            high, low = divmod(value, WORD)
-        else:
-            return Count(*map(i32, jnp.divmod(jnp.clip(value, 0, float(LARGEST)), WORD)))
-        return Count(i32(high), i32(low))
+            return Count(*np.array(divmod(int(value), WORD), np.int32))
+        if not jnp.issubdtype(jnp.result_type(value), jnp.integer):
+            value = jnp.clip(value, 0, float(LARGEST))
+        return Count(*map(i32, jnp.divmod(value, WORD)))
 
     def __add__(self, other: "Count") -> "Count":
         low = self.low + other.low

@@ -55,12 +55,13 @@ def check_choice(name: str, value: str, choices: Iterable[str]) -> str:
     raise InputError(f"Unknown {name} {value!r}.{hint}{listed}")
 
 
-def import_extra(module: str) -> ModuleType:
+def import_extra(module: str, extra: str | None = None) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
+    extra = extra or module
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(
-            f"This needs the {module} extra. In a checkout of cpi-jax, run: "
-            f"pip install '.[{module}]' ({error})"
+            f"This needs the {extra} extra. In a checkout of cpi-jax, run: "
+            f"pip install '.[{extra}]' ({error})"
         ) from error

@@ -5,12 +5,16 @@ time step and a slot that names its use. So no draw depends on how episodes are 
 two episodes with one seed meet the same random numbers at the same time, whatever they do.
 """
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.extend.random
 import jax.numpy as jnp
 import numpy as np
 
+T = TypeVar("T")
 Seed = tuple[jax.Array, jax.Array]
 
 MAX_TIME = 2**24 - 1  # The counter's top byte holds the slot.
@@ -34,8 +38,7 @@ class Noise(NamedTuple):
     @staticmethod
     def of(key: jax.Array, index: jax.Array) -> "Noise":
         """The first step's noise for the episodes at `index`. Use each key for one block only."""
-        words = jax.random.key_data(key)
-        seed = _hash((words[0], words[1]), index, 0), _hash((words[1], words[0]), index, 1)
+        seed = _child(jax.random.key_data(key), index, 0)
         return Noise.at(seed, jnp.zeros(index.shape, jnp.int32))
 
     @staticmethod
@@ -48,10 +51,23 @@ class Noise(NamedTuple):
     def word(self, slot: int) -> jax.Array:
         return _hash(self.seed, self.time, slot)
 
-    def key(self, slot: int) -> jax.Array:
-        """A JAX key for users' functions, made of this slot's word and the next one's."""
+    def call(self, slot: int, function: Callable[..., T], *arguments: Any) -> T:
+        """A user's `function(key, *arguments)`, with a key of this slot's word and the next."""
         words = jnp.stack([self.word(slot), self.word(slot + 1)], axis=-1)
-        return jax.random.wrap_key_data(words, impl="threefry2x32")
+        try:
+            return function(jax.random.wrap_key_data(words, impl=HASHED), *arguments)
+        except (NotImplementedError, TypeError, ValueError):  # As from `jax.random.poisson`.
+            return function(jax.random.wrap_key_data(words, impl="threefry2x32"), *arguments)
+
+
+def split(key: jax.Array, count: int = 2) -> jax.Array:
+    """Like `jax.random.split`, and to keys of the default kind, but by our hash."""
+    return jax.random.wrap_key_data(_split(jax.random.key_data(key), (count,)), impl="threefry2x32")
+
+
+def hashed(key: jax.Array) -> jax.Array:
+    """`key`, for `jax.random` to draw from with our hash."""
+    return jax.random.wrap_key_data(jax.random.key_data(key), impl=HASHED)
 
 
 def happens(word: jax.Array, probability: jax.Array | float) -> jax.Array:
@@ -74,3 +90,41 @@ def scramble(word: jax.Array) -> jax.Array:
 def _hash(seed: Seed, time: jax.Array, slot: int) -> jax.Array:
     counter = time.astype(jnp.uint32) + np.uint32(slot << 24)
     return scramble(scramble(seed[0] + counter * np.uint32(0x9E3779B9)) ^ seed[1])
+
+
+def _child(words: jax.Array, index: jax.Array, slot: int) -> Seed:
+    return _hash((words[0], words[1]), index, slot), _hash((words[1], words[0]), index, slot + 1)
+
+
+def _split(words: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return jnp.stack(_child(words, _positions(shape), 0), axis=-1)
+
+
+def _fold_in(words: jax.Array, data: Any) -> jax.Array:
+    # Two steps, so that no value of `data` gives a key that splitting gives too.
+    own = jnp.stack(_child(words, jnp.uint32(0), 254))
+    return jnp.stack(_child(own, jnp.asarray(data), 0))
+
+
+def _bits(words: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
+    if math.prod(shape) > MAX_TIME:
+        raise NotImplementedError("Too many words for one key.")
+    low, high = _child(words, _positions(shape), 128)
+    kind = jnp.dtype(f"uint{width}")
+    return high.astype(kind) << 32 | low.astype(kind) if width == 64 else low.astype(kind)
+
+
+def _positions(shape: tuple[int, ...]) -> jax.Array:
+    return jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+
+
+# On a CPU each use of threefry is a loop of fifty small kernels, slow to compile and to run.
+HASHED: Any = jax.extend.random.define_prng_impl(
+    key_shape=(2,),
+    seed=lambda seed: jax.random.key_data(jax.random.key(seed, impl="threefry2x32")),
+    split=_split,
+    random_bits=_bits,
+    fold_in=_fold_in,
+    name="cpi_jax_hash",
+    tag="cpi",
+)

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cpi_jax._src.base.errors import check_count, check_number
 
@@ -68,6 +69,11 @@ class Pytree:
 
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def numpy_for(*values: Any) -> Any:
+    """NumPy, or `jax.numpy` if a value is traced. NumPy works in float64 and compiles nothing."""
+    return jnp if is_traced(values) else np
 
 
 def f32(value: Any) -> jax.Array:

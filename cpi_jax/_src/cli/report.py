@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
 from cpi_jax._src.runs.result import Evaluation, Interval, Result, rounded
 
-SHOWN = 12
+SHOWN, MOST_ROWS = 12, 120
 REASONS = {
     "converged": "within the tolerance",
     "stalled": "it found nothing better",
@@ -39,8 +40,7 @@ def describe_evaluation(found: Evaluation, baseline: str = "the baseline") -> st
             if getattr(found, field) is not None
         ]
         rows.append([f"from {name}s", *figures])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = _aligned(rows)
     if found.start_return_interval is None:
         return "\n".join([*lines, "These figures are exact."])
     return "\n".join([*lines, f"Intervals from {found.evaluation_steps:,} steps of evaluation."])
@@ -71,6 +71,34 @@ def describe_result(result: Result) -> str:
     if result.probabilities is not None:
         parts.append(_describe_policy(result))
     return "\n\n".join(parts)
+
+
+def describe_summary(summary: Any) -> str:
+    """A sweep's `summary()`, as a table for each problem."""
+
+    def figure(row: Any, name: str) -> str:
+        value, low, high = (row[name + end] for end in ("", "_low", "_high"))
+        return (
+            "" if np.isnan(value) else f"{value:.5g}" + f" [{low:.5g}, {high:.5g}]" * (low <= high)
+        )
+
+    parts = []
+    for problem, part in summary.head(MOST_ROWS).groupby("problem", sort=False):
+        rows = [["", "runs", "score", "from starts", "steps", "updates that lose"]]
+        for row in part.to_dict("records"):
+            runs = f"{row['runs']:,}" + f" ({row['failed']:,} failed)" * (row["failed"] > 0)
+            share, steps = row["losing_share"], f"{row['simulator_steps']:.2g}"
+            losing = f"{share:.1%}, by up to {row['largest_loss']:.2g}" if share > 0 else "none"
+            figures = figure(row, "score"), figure(row, "start_return")
+            rows.append([row["variant"], runs, *figures, steps, losing])
+        parts.append("\n".join([str(problem), *_aligned(rows)]))
+    more = f"{len(summary) - MOST_ROWS:,} more rows are left out. " * (len(summary) > MOST_ROWS)
+    return "\n\n".join([*parts, f"{more}Interquartile means, with 95% bootstrap intervals."])
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _describe_policy(found: Evaluation) -> str:

@@ -1,24 +1,16 @@
 """The figures of one run."""
 
-import os
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from cpi_jax._src.runs.result import Result
-from cpi_jax._src.runs.storage import load_without_policy
 
 MOST_LABELS = MOST_MARKERS = 40
 
 
-def plot(run: Result | str | os.PathLike[str]) -> dict[str, Figure]:
-    """The figures that apply to a result or a saved run, by name.
-
-    They are "returns", "step_sizes", "gains" (guaranteed against realised) and "occupancy".
-    """
-    result = run if isinstance(run, Result) else load_without_policy(run)
+def run_figures(result: Result) -> dict[str, Figure]:
     alphas, gains = _column(result, "alpha"), _column(result, "gain_at_least")
     drawings = {
         "returns": (_draw_returns, True),

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from cpi_jax._src.base.errors import InputError, check_count
+from cpi_jax._src.base.noise import hashed
 from cpi_jax._src.base.pytree import Pytree, f32, i32, static, take
 from cpi_jax._src.policies.policy import Policy, Sampler
 from cpi_jax._src.problem.checks import describe
@@ -49,7 +50,7 @@ class MLP(FunctionClass):
         shapes = list(itertools.pairwise(widths))
         # One draw for all layers: each use of the generator adds to the compile time.
         sizes = [(fan_in + 1) * fan_out for fan_in, fan_out in shapes]
-        noise = jax.random.uniform(key, (sum(sizes),), jnp.float32, -1, 1)
+        noise = jax.random.uniform(hashed(key), (sum(sizes),), jnp.float32, -1, 1)
         pieces = jnp.split(noise, list(itertools.accumulate(sizes[:-1])))
         layers = []
         for depth, ((fan_in, fan_out), piece) in enumerate(zip(shapes, pieces, strict=True)):

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.noise import Noise
 from cpi_jax._src.base.pytree import f32, i32
-from cpi_jax._src.policies.policy import Improvable, Policy, Sampler, row_sampler
+from cpi_jax._src.policies.policy import Blend, Improvable, Policy, Sampler, row_sampler
 from cpi_jax._src.problem.build import SUM_TOLERANCE
 from cpi_jax._src.problem.checks import describe
-from cpi_jax._src.problem.mdp import NO_ACTION, View
+from cpi_jax._src.problem.mdp import MDP, NO_ACTION, View
 from cpi_jax._src.problem.table import TabularMDP
+
+FEW_STATES = 1024
 
 
 class TablePolicy(Improvable):
@@ -64,9 +66,26 @@ def tabulate(table: TabularMDP, policy: Policy) -> jax.Array:
     """A policy's probabilities in every state of a table."""
     if isinstance(policy, TablePolicy):
         return policy.table
-    states = jnp.arange(table.num_states, dtype=jnp.int32)
-    rows = jax.vmap(lambda state: policy.distribution(table.view(state)))(states)
+    rows = jax.vmap(policy.distribution)(table.every_view())
     return jnp.where(jnp.asarray(table.idle)[:, None], table.mask, rows)
+
+
+def for_sampling(problem: MDP, policy: Policy) -> Policy:
+    """`policy`, with its networks and functions evaluated ahead if the states are few."""
+    if not isinstance(problem, TabularMDP) or problem.num_states > FEW_STATES:
+        return policy
+    if isinstance(policy, Blend):
+        parts = for_sampling(problem, policy.base), for_sampling(problem, policy.newcomer)
+        return Blend(*parts, policy.alpha)
+    return policy if isinstance(policy, TablePolicy) else _Unvetted(tabulate(problem, policy))
+
+
+class _Unvetted(TablePolicy):
+    """A table that may have rows of NaN, where the policy that it came from is broken."""
+
+    def sampler(self) -> Sampler:
+        draw, sound = super().sampler(), self.table.sum(1) > 0
+        return lambda noise, view: jnp.where(sound[view.position], draw(noise, view), NO_ACTION)
 
 
 def _row(view: View, ndim: int) -> jax.Array:

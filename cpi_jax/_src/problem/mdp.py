@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cpi_jax._src.base.errors import InputError, check_choice, check_number
 from cpi_jax._src.base.noise import START_SHARE, Noise, happens
-from cpi_jax._src.base.pytree import Pytree, Scalar, f32, is_traced, select, take
+from cpi_jax._src.base.pytree import Pytree, Scalar, f32, is_traced, numpy_for, select, take
 
 State = Any
 
@@ -115,6 +116,10 @@ class MDP(Pytree, abc.ABC, kw_only=True):
     def restart_views(self, key: jax.Array, count: int) -> View:
         return jax.vmap(self.view)(self.restart_states(key, count))
 
+    def distinct_views(self, states: State) -> tuple[View, jax.Array | None]:
+        """Views for a batch of states, and each state's place among them; None if in order."""
+        return jax.vmap(self.view)(states), None
+
     def example_state(self) -> State:
         """The shapes and dtypes of one state."""
         return jax.eval_shape(lambda: take(self.restart_states(jax.random.key(0), 1), 0))
@@ -135,7 +140,9 @@ class MDP(Pytree, abc.ABC, kw_only=True):
 
 def discounted_steps(discount: Scalar, horizon: Scalar | None) -> jax.Array:
     """Σ γᵗ over t < horizon."""
-    gap = 1 - jnp.asarray(discount)
-    if horizon is None:
-        return 1 / gap
-    return jnp.where(gap > 0, -jnp.expm1(horizon * jnp.log1p(-gap)) / gap, horizon)
+    xp = numpy_for(discount, horizon)
+    gap = 1 - xp.asarray(discount)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        if horizon is None:
+            return 1 / gap
+        return xp.where(gap > 0, -xp.expm1(horizon * xp.log1p(-gap)) / gap, horizon)

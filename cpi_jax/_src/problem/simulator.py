@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from cpi_jax._src.base.errors import InputError, check_count, check_number
 from cpi_jax._src.base.noise import RESTART, WORLD, Noise
-from cpi_jax._src.base.pytree import Scalar, f32, i32, is_traced, static
+from cpi_jax._src.base.pytree import Scalar, f32, i32, is_traced, numpy_for, static
 from cpi_jax._src.problem.checks import check_signatures, check_values, widened
 from cpi_jax._src.problem.faults import Fault
 from cpi_jax._src.problem.mdp import MDP, State, View, discounted_steps
@@ -64,15 +64,15 @@ class Problem(MDP, kw_only=True):
         return changed if same else changed._replace(return_range=None)
 
     def draw_start(self, noise: Noise) -> State:
-        return _arrays((self.start or self.restart)(noise.key(RESTART)))
+        return _arrays(noise.call(RESTART, self.start or self.restart))
 
     def draw_wide(self, noise: Noise) -> State:
-        return _arrays(self.restart(noise.key(RESTART)))
+        return _arrays(noise.call(RESTART, self.restart))
 
     def transition(
         self, noise: Noise, state: State, action: jax.Array
     ) -> tuple[State, jax.Array, jax.Array]:
-        successor, reward, terminated = self.step(noise.key(WORLD), state, action)
+        successor, reward, terminated = noise.call(WORLD, self.step, state, action)
         return _arrays(successor), f32(reward), jnp.asarray(terminated)
 
     def view(self, state: State) -> View:
@@ -95,12 +95,13 @@ class Problem(MDP, kw_only=True):
 
     def return_limits(self, horizon: Scalar | None = None) -> tuple[jax.Array, jax.Array]:
         if self.return_range is not None and horizon is None:
-            low, high = map(jnp.asarray, self.return_range)
+            low, high = self.return_range
         else:
             steps = discounted_steps(self.discount, horizon)
             low, high = (end * steps for end in self.reward_range)
         # Nothing shows that a simulator's episodes never end, so 0 is always included.
-        return jnp.minimum(low, 0), jnp.maximum(high, 0)
+        xp = numpy_for(low, high)
+        return xp.minimum(low, 0), xp.maximum(high, 0)
 
 
 def _arrays(tree: Any) -> Any:

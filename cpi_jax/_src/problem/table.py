@@ -9,7 +9,7 @@ import numpy as np
 
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.noise import RESTART, Noise
-from cpi_jax._src.base.pytree import Scalar, f32, i32, lookup, static
+from cpi_jax._src.base.pytree import Scalar, f32, i32, lookup, numpy_for, static
 from cpi_jax._src.problem.alias import AliasTable, build_single_alias
 from cpi_jax._src.problem.mdp import MDP, ROUNDING, View, discounted_steps
 
@@ -128,6 +128,16 @@ class TabularMDP(MDP, kw_only=True):
         observation = state if self.features is None else lookup(self.features, state)
         return View(observation, lookup(self.mask, state), state)
 
+    def every_view(self) -> View:
+        states = jnp.arange(self.num_states, dtype=jnp.int32)
+        observations = states if self.features is None else jnp.asarray(self.features)
+        return View(observations, jnp.asarray(self.mask), states)
+
+    def distinct_views(self, states: jax.Array) -> tuple[View, jax.Array | None]:
+        if len(states) < self.num_states:
+            return super().distinct_views(states)
+        return self.every_view(), states
+
     def faults(self, view: View, action: jax.Array, reward: jax.Array) -> None:
         """Steps need no check: an action that is not allowed pays NaN, which spoils the return."""
 
@@ -138,11 +148,12 @@ class TabularMDP(MDP, kw_only=True):
     def return_limits(self, horizon: Scalar | None = None) -> tuple[jax.Array, jax.Array]:
         # A return is at most a weighted mean of the best lasting reward, held for ever, and of the
         # best final one. Over a horizon the final reward is one more term.
-        lasting = jnp.asarray(self.lasting_rewards) * discounted_steps(self.discount, horizon)
-        final = jnp.asarray(self.final_rewards)
+        xp = numpy_for(self, horizon)
+        lasting = xp.asarray(self.lasting_rewards) * discounted_steps(self.discount, horizon)
+        final = xp.asarray(self.final_rewards)
         if horizon is not None:
-            final += jnp.stack([jnp.minimum(lasting[0], 0), jnp.maximum(lasting[1], 0)])
-        return jnp.minimum(lasting[0], final[0]), jnp.maximum(lasting[1], final[1])
+            final += xp.stack([xp.minimum(lasting[0], 0), xp.maximum(lasting[1], 0)])
+        return xp.minimum(lasting[0], final[0]), xp.maximum(lasting[1], final[1])
 
 
 def require_table(problem: MDP, user: str, *, sees_state: bool = False) -> TabularMDP:

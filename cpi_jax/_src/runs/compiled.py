@@ -5,15 +5,35 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from cpi_jax._src.base.errors import check_count
 from cpi_jax._src.sampling.lanes import lane_mesh, on_devices
 
-# A round nests loops five deep. This pass then takes a fifth of the compile time on a CPU, and
-# finds nothing to move that matters.
-CPU_OPTIONS = {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
+CPU_OPTIONS: dict[str, Any] = {
+    # A round nests loops five deep. This pass then takes long, and finds nothing that matters.
+    "xla_disable_hlo_passes": "while-loop-invariant-code-motion",
+    # YNNPACK sums over a short last axis, such as that of the actions, several times as slowly.
+    "xla_cpu_experimental_ynn_fusion_type": "",
+    # Where the older code generator is still there, it takes half the time.
+    "xla_cpu_use_fusion_emitters": False,
+}
+
+
+@functools.cache
+def compiler_options() -> dict[str, Any]:
+    """Those of our options that this version of XLA knows. Each affects only speed."""
+
+    def known(name: str) -> bool:
+        try:
+            jax.jit(lambda: ()).lower().compile({name: CPU_OPTIONS[name]})
+        except jax.errors.JaxRuntimeError:
+            return False
+        return True
+
+    names = filter(known, CPU_OPTIONS) if jax.default_backend() == "cpu" else ()
+    return {name: CPU_OPTIONS[name] for name in names}
 
 
 @functools.cache
@@ -25,7 +45,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """
     if jax.default_backend() != "cpu":
         return jax.jit(function)
-    return jax.jit(on_devices(function, jax.local_devices()), compiler_options=CPU_OPTIONS)
+    return jax.jit(on_devices(function, jax.local_devices()), compiler_options=compiler_options())
 
 
 def placed(tree: Any) -> Any:
@@ -38,5 +58,8 @@ def placed(tree: Any) -> Any:
 
 def key_of(seed: Any) -> jax.Array:
     """The key for a seed, with all of its 64 bits whatever JAX's mode."""
-    words = divmod(check_count("seed", seed, 0, 2**64 - 1), 2**32)
-    return jax.random.wrap_key_data(jnp.array(words, jnp.uint32), impl="threefry2x32")
+    return jax.random.wrap_key_data(words_of(seed), impl="threefry2x32")
+
+
+def words_of(seed: Any) -> np.ndarray:
+    return np.array(divmod(check_count("seed", seed, 0, 2**64 - 1), 2**32), np.uint32)

@@ -1,5 +1,6 @@
 """Where a policy goes, and on a table how far from optimal it is."""
 
+import math
 from typing import Any
 
 import jax
@@ -14,9 +15,11 @@ from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
 from cpi_jax._src.runs.compiled import compiled, key_of, placed
 from cpi_jax._src.sampling.meter import Meter
-from cpi_jax._src.sampling.samples import sample_states
+from cpi_jax._src.sampling.rollouts import horizon_for
+from cpi_jax._src.sampling.samples import sample_returns, sample_states
 
 OCCUPANCY_STEPS = 1_000_000
+SIGNAL_ROLLOUTS, SIGNAL_TAIL = 1024, 1e-4
 NEGLIGIBLE = 1e-14  # Occupancy below this is the linear solver's noise.
 
 
@@ -27,6 +30,11 @@ def diagnose(problem: MDP, policy: Policy, seed: int) -> dict[str, Any]:
     count = int(OCCUPANCY_STEPS * (1 - problem.discount))
     points, live = jax.device_get(compiled(_visit)(*placed((problem, policy, key_of(seed), count))))
     return {"occupancy": points[live]}
+
+
+def lacks_signal(problem: MDP, policy: Policy, seed: int) -> bool:
+    """Whether every rollout of `policy` seems to have the same return."""
+    return bool(compiled(_returns_agree)(*placed((problem, policy, key_of(seed)))))
 
 
 def _diagnose_table(table: TabularMDP, policy: Policy) -> dict[str, Any]:
@@ -54,3 +62,14 @@ def _visit(problem: MDP, policy: Policy, key: jax.Array, count: int) -> tuple[ja
     leaves = jax.tree.leaves(jax.vmap(problem.view)(states.state).observation)
     columns = [f32(leaf).reshape(len(leaf), -1)[:, :2] for leaf in leaves]
     return jax.numpy.concatenate(columns, axis=1)[:, :2], states.valid & ~states.ended
+
+
+def _returns_agree(problem: MDP, policy: Policy, key: jax.Array) -> jax.Array:
+    horizon, meter = horizon_for(problem, SIGNAL_TAIL), Meter.of(key, 2**30)
+    block, _ = sample_returns(
+        problem, [policy], problem.draw_restart, meter, i32(SIGNAL_ROLLOUTS), horizon
+    )
+    valid = block.valid[None]
+    return block.lower.max(where=valid, initial=-math.inf) <= block.upper.min(
+        where=valid, initial=math.inf
+    )

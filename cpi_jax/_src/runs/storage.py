@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from cpi_jax._src.base.errors import InputError
+from cpi_jax._src.formats.archives import read_archive
+from cpi_jax._src.formats.files import make_folder, write_atomically
 from cpi_jax._src.runs.policy_codec import Decoder, Encoder
 from cpi_jax._src.runs.result import Certificate, Result, Update
 
@@ -21,7 +23,20 @@ RECORD, ARRAYS = "run.json", "policy.npz"
 
 def save(result: Result, directory: str | os.PathLike[str]) -> None:
     """Write the policy, certificate, history and settings. A saved run is never overwritten."""
-    directory, encoder, archive = prepare(directory), Encoder(), io.BytesIO()
+    write_run(result, prepare(directory))
+
+
+def write_run(result: Result, directory: Path) -> None:
+    """`save`, over any run that is there."""
+    files = encoded(result)
+    (directory / RECORD).unlink(missing_ok=True)
+    for name, content in files.items():
+        write_atomically(directory / name, content)
+
+
+def encoded(result: Result) -> dict[str, bytes]:
+    """A run's files. The record comes last: until it is in place, a folder holds no run."""
+    encoder, archive = Encoder(), io.BytesIO()
     policy = encoder.policy(result.policy)
     extras = {} if result.occupancy is None else {"occupancy": result.occupancy}
     np.savez_compressed(archive, allow_pickle=False, **encoder.arrays, **extras)
@@ -33,9 +48,7 @@ def save(result: Result, directory: str | os.PathLike[str]) -> None:
         "code": encoder.code,
         "arrays_sha256": hashlib.sha256(archive.getvalue()).hexdigest(),
     }
-    # The record comes last: until it is in place, the folder holds no run.
-    write_atomically(directory / ARRAYS, archive.getvalue())
-    write_atomically(directory / RECORD, json.dumps(record, indent=1, allow_nan=False).encode())
+    return {ARRAYS: archive.getvalue(), RECORD: json.dumps(record, allow_nan=False).encode()}
 
 
 def load(directory: str | os.PathLike[str], *, code: Mapping[str, Any] | None = None) -> Result:
@@ -55,12 +68,12 @@ def load_without_policy(directory: str | os.PathLike[str]) -> Result:
 
 
 def _load(directory: str | os.PathLike[str], code: Mapping[str, Any] | None) -> Result:
-    record = _read_record(directory)
+    record = read_record(Path(directory) / RECORD, FORMAT, VERSION)
     try:
         archive = (Path(directory) / ARRAYS).read_bytes()
         if hashlib.sha256(archive).hexdigest() != record["arrays_sha256"]:
             raise ValueError(f"{ARRAYS} is not the one that was saved")
-        arrays = np.load(io.BytesIO(archive), allow_pickle=False)
+        arrays = read_archive(Path(directory) / ARRAYS, archive)
         policy = (
             None if code is None else Decoder(arrays, record["code"], code).policy(record["policy"])
         )
@@ -71,49 +84,30 @@ def _load(directory: str | os.PathLike[str], code: Mapping[str, Any] | None) -> 
         raise InputError(f"The run in {directory} is damaged: {error!r}") from error
 
 
-def _read_record(directory: str | os.PathLike[str]) -> dict[str, Any]:
-    path = Path(directory) / RECORD
+def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
+    """A JSON file of ours, if it is of this kind and no newer than this version."""
+    noun = kind.split()[-1]
     try:
         record = json.loads(path.read_bytes())
     except OSError as error:
-        raise InputError(f"{directory} holds no saved run: {error.strerror}: {path}") from None
+        raise InputError(f"{path.parent} holds no saved {noun}: {error.strerror}: {path}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {error}") from None
-    if not isinstance(record, dict) or record.get("format") != FORMAT:
-        raise InputError(f"{path} is not a run saved by cpi-jax.")
-    if record.get("version") != VERSION:
+    if not isinstance(record, dict) or record.get("format") != kind:
+        raise InputError(f"{path} is not a {noun} saved by cpi-jax.")
+    if record.get("version") != version:
         raise InputError(
             f"{path} has format version {record.get('version')!r}, and this cpi-jax reads version "
-            f"{VERSION}. Upgrade cpi-jax."
+            f"{version}. Upgrade cpi-jax."
         )
     return record
 
 
 def prepare(directory: str | os.PathLike[str]) -> Path:
     """Make the folder, and check that a run can be saved in it."""
-    directory = Path(directory)
-    if (directory / RECORD).exists():
+    if (Path(directory) / RECORD).exists():
         raise InputError(f"{directory} already holds a run. Choose another folder, or remove it.")
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot make the folder {directory}: {error.strerror}.") from None
-    if not os.access(directory, os.W_OK):
-        raise InputError(f"Cannot write in the folder {directory}.")
-    return directory
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """After a crash, `path` holds either all of `content` or what it held before."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    return make_folder(directory)
 
 
 def _result(saved: dict[str, Any], policy: Any) -> Result:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from cpi_jax._src.base.count import Count
+from cpi_jax._src.base.noise import split
 from cpi_jax._src.base.pytree import Pytree, i32
 
 
@@ -37,7 +38,7 @@ class Meter(Pytree):
 
     def split(self) -> tuple[jax.Array, "Meter"]:
         """A key that has never been used."""
-        fresh, key = jax.random.split(self.key)
+        fresh, key = split(self.key)
         return fresh, self._replace(key=key)
 
     def charged(self, steps: Any, faults: Any = 0) -> "Meter":

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from cpi_jax._src.base.noise import MAX_TIME, Noise, Seed
 from cpi_jax._src.base.pytree import Scalar, f32, flatten, i32, select, take
 from cpi_jax._src.policies.policy import Policy, Sampler
-from cpi_jax._src.policies.table import TablePolicy
+from cpi_jax._src.policies.table import TablePolicy, for_sampling
 from cpi_jax._src.problem.faults import Fault, union
 from cpi_jax._src.problem.mdp import MDP, State, discounted_steps
 from cpi_jax._src.sampling.lanes import Jobs, run_jobs
@@ -91,6 +91,7 @@ def roll_out(
     """
     key, meter = meter.split()
     branches = problem.num_actions if each_action else len(policies)
+    policies = [for_sampling(problem, policy) for policy in policies]
     samplers = [policy.sampler() for policy in policies]
 
     def begin(index: jax.Array) -> _Lanes:

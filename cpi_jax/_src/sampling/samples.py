@@ -163,7 +163,7 @@ def sample_action_values(
             problem, [policy], launch, meter, count, block, each_action=True, merge=merge
         )
         if tail_value is not None:
-            rest = jax.vmap(jax.vmap(tail_value))(episodes.state)
+            rest = tail_value(episodes.state)
             guess = episodes.total + jnp.where(episodes.ended, 0, episodes.tail * rest)
             episodes = episodes._replace(lower=guess, upper=guess)
         present = allowed[owner] & (lane < count)[:, None]

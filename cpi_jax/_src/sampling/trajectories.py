@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from cpi_jax._src.base.noise import LENGTH, Noise, happens
 from cpi_jax._src.base.pytree import Scalar, f32, i32, select
 from cpi_jax._src.policies.policy import Policy
+from cpi_jax._src.policies.table import for_sampling
 from cpi_jax._src.problem.faults import union
 from cpi_jax._src.problem.mdp import MDP, State
 from cpi_jax._src.sampling.meter import Meter
@@ -66,26 +67,25 @@ def sample_trajectories(
     in the long run its states follow d_{π,μ}. Also returns how many lanes are valid.
     """
     key, meter = meter.split()
-    index, act = jnp.arange(len(walkers.restarting)), policy.sampler()
+    index, act = jnp.arange(len(walkers.restarting)), for_sampling(problem, policy).sampler()
     lanes = meter.affordable(jnp.minimum(lanes, len(index)), length)
 
-    def step(carry: tuple[Walkers, Noise], _: None) -> tuple[Any, Any]:
-        (state, restarting), noise = carry
-        state = select(restarting, jax.vmap(problem.draw_restart)(noise), state)
-        view = jax.vmap(problem.view)(state)
-        action = act(noise, view)
-        successor, reward, terminated = jax.vmap(problem.transition)(noise, state, action)
-        last = terminated | happens(noise.word(LENGTH), 1 - f32(problem.discount))
-        taken = Trajectories(state, action, reward, successor, terminated, last)
-        faults = jax.vmap(problem.faults)(view, action, reward)
-        return (Walkers(successor, last), noise.after(i32(1))), (taken, faults)
+    # Whatever does not depend on the state is done outside the loop, in a few wide kernels.
+    seed, time = Noise.of(key, index).seed, i32(jnp.arange(length))
+    noises = jax.vmap(lambda now: Noise.at(seed, now + jnp.zeros_like(index)))(time)
+    restarts = jax.vmap(jax.vmap(problem.draw_restart))(noises)
+    cuts = happens(noises.word(LENGTH), 1 - f32(problem.discount))
 
-    start = walkers, Noise.of(key, index)
-    (moved, _), (taken, faults) = jax.lax.scan(step, start, length=length)
+    def step(walkers: Walkers, drawn: tuple[Noise, State, jax.Array]) -> tuple[Walkers, Any]:
+        noise, restart, cut = drawn
+        state = select(walkers.restarting, restart, walkers.state)
+        action = act(noise, jax.vmap(problem.view)(state))
+        successor, reward, terminated = jax.vmap(problem.transition)(noise, state, action)
+        return Walkers(successor, terminated | cut), (state, action, reward, successor, terminated)
+
+    moved, steps = jax.lax.scan(step, walkers, (noises, restarts, cuts))
+    taken = Trajectories(*steps, last=steps[-1] | cuts)
+    faults = jax.vmap(jax.vmap(lambda s, a, r: problem.faults(problem.view(s), a, r)))(*steps[:3])
     faults = 0 if faults is None else union(jnp.where(index < lanes, faults, 0).ravel())
-    return (
-        taken,
-        lanes,
-        select(index < lanes, moved, walkers),
-        meter.charged(lanes * length, faults),
-    )
+    walkers = select(index < lanes, moved, walkers)
+    return taken, lanes, walkers, meter.charged(lanes * length, faults)

@@ -1,14 +1,16 @@
 """The two choosers of the paper's §7.1. Both fit a network to sampled advantages."""
 
 import abc
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from cpi_jax._src.algorithms.choosers.chooser import Chooser
-from cpi_jax._src.algorithms.training import Critic, fit
+from cpi_jax._src.algorithms.training import SCALING_STATES, Critic, fit
 from cpi_jax._src.base.errors import InputError
+from cpi_jax._src.base.noise import hashed, split
 from cpi_jax._src.base.pytree import Scalar, f32, flatten, i32, select, static, take
 from cpi_jax._src.policies.networks import MLP, FunctionClass, Greedy, Params
 from cpi_jax._src.policies.policy import Policy, fingerprint
@@ -18,7 +20,6 @@ from cpi_jax._src.sampling.rollouts import horizon_for
 from cpi_jax._src.sampling.samples import BLOCK, EXAMPLE_TAIL, Examples, States, examples_at
 from cpi_jax._src.sampling.trajectories import Walkers, sample_trajectories
 
-SCALING_STATES = 1024
 WALKERS, WALK_LENGTH, WALK_SHARE = 256, 256, 0.25
 CRITIC_STEPS, TRACE_DECAY = 256, 0.95
 
@@ -90,7 +91,7 @@ class Learned(Chooser, abc.ABC, kw_only=True):
         """One state's loss. Advantages have unit scale, and sum to 0 over the allowed actions."""
 
     def init(self, problem: MDP, key: jax.Array) -> Memory:
-        state_key, params_key, critic_key = jax.random.split(key, 3)
+        state_key, params_key, critic_key = split(key, 3)
         observations, mask, _ = problem.restart_views(state_key, SCALING_STATES)
         examples = jax.tree.map(
             lambda leaf: jnp.zeros((self.replay_size, *leaf.shape[1:]), leaf.dtype),
@@ -141,15 +142,15 @@ class Learned(Chooser, abc.ABC, kw_only=True):
             key, meter = meter.split()
             size = CRITIC_STEPS * self.batch_size + BLOCK
             lane, time = jnp.divmod(
-                jax.random.randint(key, (size,), 0, walked * WALK_LENGTH), WALK_LENGTH
+                jax.random.randint(hashed(key), (size,), 0, walked * WALK_LENGTH), WALK_LENGTH
             )
             picks, batches = jnp.split(time * WALKERS + lane, [BLOCK])
             batches = batches.reshape(CRITIC_STEPS, self.batch_size)
             targets = memory.critic.targets(problem, taken, TRACE_DECAY)
             critic = memory.critic.rescaled(targets, walked)
-            observations = jax.vmap(problem.view)(flatten(taken.state)).observation
-            data = observations, targets.ravel(), jnp.ones(targets.size, bool)
-            params = fit(critic.loss, critic.params, data, batches, self.learning_rate, walked > 0)
+            data = flatten(taken.state), targets.ravel(), jnp.ones(targets.size, bool)
+            loss = functools.partial(critic.loss, problem)
+            params = fit(loss, critic.params, data, batches, self.learning_rate, walked > 0)
             critic = critic._replace(params=params)
 
             key, meter = meter.split()
@@ -160,7 +161,13 @@ class Learned(Chooser, abc.ABC, kw_only=True):
             )
             states = States(state, jnp.zeros(BLOCK, bool), (place < count) & (walked > 0))
             examples, meter = examples_at(
-                problem, policy, states, meter, repeats, horizon, lambda s: critic.value(problem, s)
+                problem,
+                policy,
+                states,
+                meter,
+                repeats,
+                horizon,
+                functools.partial(critic.values, problem),
             )
             replay = memory.replay.adding(examples, f32(repeats))
             going = examples.valid.any() & ((meter.spent - began).rounded() < 0.7 * effort)
@@ -171,7 +178,9 @@ class Learned(Chooser, abc.ABC, kw_only=True):
     def _fit(self, params: Params, replay: Replay, key: jax.Array, wanted: jax.Array) -> Params:
         shares = replay.weights / replay.weights.sum()
         scale = jnp.sqrt((shares * (replay.examples.advantages**2).mean(1)).sum())
-        batches = jax.random.choice(key, len(shares), (self.train_steps, self.batch_size), p=shares)
+        batches = jax.random.choice(
+            hashed(key), len(shares), (self.train_steps, self.batch_size), p=shares
+        )
 
         def loss(params: Params, batch: Examples) -> jax.Array:
             scores = jax.vmap(self.network.scores, (None, 0))(params, batch.observations)

@@ -1,6 +1,7 @@
 """The loop that `pg`, `npg` and `ppo` share. They differ only in what they do with a batch."""
 
 import abc
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,10 +9,11 @@ import jax.numpy as jnp
 
 from cpi_jax._src.algorithms.gradients.batches import Batch, exact_batch, sampled_batch
 from cpi_jax._src.algorithms.interface import Algorithm, Info, Stop, stop_reason
-from cpi_jax._src.algorithms.training import Critic, adam, descend
+from cpi_jax._src.algorithms.training import SCALING_STATES, Critic, adam, descend
 from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.base.pytree import Scalar, f32, flatten, i32, static
+from cpi_jax._src.base.noise import split
+from cpi_jax._src.base.pytree import Scalar, f32, flatten, i32, static, take
 from cpi_jax._src.policies.coerce import is_plain_table, may_be_uniform
 from cpi_jax._src.policies.networks import MLP, FunctionClass, Lookup, Params, Softmax
 from cpi_jax._src.policies.policy import Policy
@@ -21,7 +23,7 @@ from cpi_jax._src.problem.table import TabularMDP, require_table
 from cpi_jax._src.sampling.meter import Meter
 from cpi_jax._src.sampling.trajectories import Walkers, sample_trajectories
 
-SCALING_STATES, EXACT_ITERATIONS = 1024, 2000
+EXACT_ITERATIONS = 2000
 LEAST_PROBABILITY = 1e-3  # What a softmax over a table gives an action that the first policy lacks.
 CRITIC_BATCHES, RESCALING = 8, 0.1
 
@@ -103,7 +105,7 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
     def first_state(
         self, problem: MDP, policy: Policy, key: jax.Array, budget: Count
     ) -> GradientState:
-        key, state_key, actor_key, critic_key = jax.random.split(key, 4)
+        key, state_key, actor_key, critic_key = split(key, 4)
         observations = problem.restart_views(state_key, SCALING_STATES).observation
         actor, learner = self._first_actor(problem, policy, actor_key, observations), None
         if not self.exact:
@@ -171,14 +173,12 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
         critic = critic.rescaled(targets, lanes, jnp.maximum(RESCALING, 1 / (state.iterations + 1)))
         usual = 0.03 if isinstance(critic.network, Lookup) else 0.003
         rate = (usual if self.critic_rate is None else self.critic_rate) * jnp.sqrt(annealing)
-        data = batch.view.observation, flatten(targets), batch.weight > 0
+        data = flatten(taken.state), flatten(targets), batch.weight > 0
         # Lanes are independent, so a strided minibatch needs no shuffling.
-        rows = (
-            jnp.arange(len(batch.weight) // CRITIC_BATCHES * CRITIC_BATCHES)
-            .reshape(-1, CRITIC_BATCHES)
-            .T
-        )
-        params, moments = descend(adam(), critic.loss, critic.params, moments, data, rows, rate)
+        size = len(batch.weight) // CRITIC_BATCHES
+        parts = take(data, jnp.arange(size * CRITIC_BATCHES).reshape(size, CRITIC_BATCHES).T)
+        loss = functools.partial(critic.loss, problem)
+        params, moments = descend(adam(), loss, critic.params, moments, parts, rate)
         learner = Learner(critic._replace(params=params), moments, walkers)
         value = self._estimated_return(state, taken.reward, taken.last, lanes)
         return batch, state._replace(meter=meter, learner=learner, estimated_return=value)

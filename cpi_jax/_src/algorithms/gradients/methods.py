@@ -9,11 +9,13 @@ from cpi_jax._src.algorithms.gradients.actor_critic import ActorCritic
 from cpi_jax._src.algorithms.gradients.batches import Batch
 from cpi_jax._src.algorithms.training import adam, descend, optax
 from cpi_jax._src.base.errors import InputError, check_choice
+from cpi_jax._src.base.noise import hashed
 from cpi_jax._src.base.pytree import Scalar, f32, static
 from cpi_jax._src.policies.networks import Lookup, Params, Softmax
 from cpi_jax._src.problem.mdp import MDP
 
 LARGEST_LOG_CHANGE = 4.0  # The KL divergence barely notices what happens to a rare action.
+FISHER_STRIDE = 5  # A network's curvature is taken from every fifth step, at a fifth of the cost.
 
 
 class PG(ActorCritic, kw_only=True):
@@ -43,10 +45,11 @@ class PG(ActorCritic, kw_only=True):
 
     def objective(self, actor: Softmax, batch: Batch) -> jax.Array:
         """A surrogate whose gradient is that of J_μ and of the two extra terms."""
-        every, taken = batch.log_probabilities(actor)
-        counted = batch.view.mask & (self.exact | (batch.weight > 0))[:, None]
-        extras = self.entropy * batch.entropy(every) + self.log_barrier * every.mean(where=counted)
-        return (batch.weight * batch.advantage * taken).sum() + extras
+        logs = batch.log_probabilities(actor)
+        counted = batch.views.mask * (1.0 if self.exact else batch.by_view(batch.shares())[:, None])
+        barrier = (counted * logs).sum() / counted.sum()
+        extras = self.entropy * batch.entropy(logs) + self.log_barrier * barrier
+        return (batch.weight * batch.advantage * batch.taken(logs)).sum() + extras
 
     def improve(
         self,
@@ -60,12 +63,12 @@ class PG(ActorCritic, kw_only=True):
         plain = self.optimiser == "sgd"
         scale = 1 if plain else batch.weight.sum() * batch.spread()
 
-        def loss(params: Params, _: None) -> jax.Array:
+        def loss(params: Params, _: jax.Array) -> jax.Array:
             return -self.objective(actor._replace(params=params), batch) / scale
 
         optimiser = optax().identity() if plain else adam()
         rate = _or_default(self.learning_rate, actor, 0.1, 0.003) * annealing
-        return descend(optimiser, loss, actor.params, moments, None, jnp.zeros(1), rate)
+        return descend(optimiser, loss, actor.params, moments, jnp.zeros(1), rate)
 
 
 class NPG(ActorCritic, kw_only=True):
@@ -104,16 +107,21 @@ class NPG(ActorCritic, kw_only=True):
         key: jax.Array,
         annealing: jax.Array,
     ) -> tuple[Params, None]:
-        def logs(params: Params) -> jax.Array:
-            return batch.log_probabilities(actor._replace(params=params))[0]
+        def surrogate(params: Params) -> jax.Array:
+            logs = batch.log_probabilities(actor._replace(params=params))
+            return batch.mean(batch.advantage * batch.taken(logs))
+
+        gradient, part = jax.grad(surrogate)(actor.params), batch
+        if batch.place is None and not isinstance(actor.network, Lookup):
+            part = batch.rows(jnp.arange(0, len(batch.weight), FISHER_STRIDE))
 
         # F = E Σₐ π ∇ln π ∇ln πᵀ, applied through the Jacobian of ln π.
-        every, forward = jax.linearize(logs, actor.params)
+        every, forward = jax.linearize(
+            lambda params: part.log_probabilities(actor._replace(params=params)), actor.params
+        )
         backward = jax.linear_transpose(forward, actor.params)
-        shares = (batch.weight / batch.weight.sum())[:, None]
-        metric = shares * jnp.where(batch.view.mask, jnp.exp(every), 0)
-        taken = jnp.arange(every.shape[1]) == batch.action[:, None]
-        (gradient,) = backward(shares * batch.advantage[:, None] * taken)
+        shares = part.by_view(part.shares())[:, None]
+        metric = shares * jnp.where(part.views.mask, jnp.exp(every), 0)
 
         def damped_fisher(vector: Params) -> Params:
             (product,) = backward(metric * forward(vector))
@@ -127,8 +135,8 @@ class NPG(ActorCritic, kw_only=True):
             direction = batch.advantage.reshape(gradient.shape)
         else:
             # F is diagonal up to a constant in each state. One extra visit damps rare actions.
-            visits = jnp.zeros_like(gradient).at[batch.view.observation].add(metric)
-            direction = gradient / (visits + 1 / len(shares))
+            visits = jnp.zeros_like(gradient).at[batch.views.observation].add(metric)
+            direction = gradient / (visits + 1 / len(batch.weight))
 
         if self.exact:
             step = _or_default(self.learning_rate, actor, 0.1, 0.1) / (1 - f32(problem.discount))
@@ -180,24 +188,25 @@ class PPO(ActorCritic, kw_only=True):
         batch = batch._replace(advantage=batch.advantage - batch.mean(batch.advantage))
         batch = batch._replace(advantage=batch.advantage / batch.spread())
 
-        def loss(params: Params, data: tuple[Batch, jax.Array]) -> jax.Array:
-            part, before = data
-            every, taken = part.log_probabilities(actor._replace(params=params))
-            ratio = jnp.exp(taken - before)
+        before = batch.taken(batch.log_probabilities(actor))
+
+        def loss(params: Params, rows: jax.Array) -> jax.Array:
+            part = batch.rows(rows)
+            every = part.log_probabilities(actor._replace(params=params))
+            ratio = jnp.exp(part.taken(every) - before[rows])
             clipped = jnp.clip(ratio, 1 - self.clip, 1 + self.clip)
             gain = jnp.minimum(ratio * part.advantage, clipped * part.advantage)
             return -part.mean(gain) - self.entropy * part.entropy(every)
 
         # Shuffling whole lanes is as random as shuffling steps, and far cheaper.
         lanes = jax.random.permutation(
-            key, jnp.tile(jnp.arange(self.lanes), (self.epochs, 1)), 1, True
+            hashed(key), jnp.tile(jnp.arange(self.lanes), (self.epochs, 1)), 1, True
         )
         lanes = lanes[:, : self.lanes // self.minibatches * self.minibatches]
         rows = lanes[..., None] + self.lanes * jnp.arange(self.length)
-        data = batch, batch.log_probabilities(actor)[1]
         rate = _or_default(self.learning_rate, actor, 0.01, 0.001) * annealing
         rows = rows.reshape(self.epochs * self.minibatches, -1)
-        return descend(adam(), loss, actor.params, moments, data, rows, rate)
+        return descend(adam(), loss, actor.params, moments, rows, rate)
 
 
 def _or_default(rate: Scalar | None, actor: Softmax, on_table: float, otherwise: float) -> Scalar:

@@ -1,0 +1,28 @@
+"""The arguments and options that several commands share."""
+
+from typing import Annotated, Any
+
+import typer
+
+POLICY_FORMS = "uniform, a run's folder, a .npy or .csv table, or FILE.py:FUNCTION"
+
+
+def option(help: str, metavar: str, *names: str) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar)
+
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="See `cpi-jax list`.")]
+Discount = Annotated[float | None, option("The discount. Default: the model's own.", "G")]
+Restart = Annotated[
+    str, option("Where training restarts: mixed, uniform, start, or a file of weights.", "KIND")
+]
+Start = Annotated[
+    str | None, option("Where a table's episodes start: a state, or a file of weights.", "STATE")
+]
+Init = Annotated[str | None, option(f"The first policy: {POLICY_FORMS}.", "POLICY")]
+Seed = Annotated[int, option("The random seed.", "N")]
+Delta = Annotated[float | None, option("The chance of any false claim. Default: 0.05.", "D")]
+Code = Annotated[
+    list[str] | None, option("Your code that a saved run needs.", "NAME=FILE.py:FUNCTION")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]

@@ -1,0 +1,104 @@
+"""A single run's whole state in a file, so that it can go on after the process has ended."""
+
+import io
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cpi_jax._src.algorithms.driver import Run
+from cpi_jax._src.algorithms.interface import Algorithm
+from cpi_jax._src.base.errors import InputError
+from cpi_jax._src.formats.archives import read_archive
+from cpi_jax._src.formats.files import make_folder, write_atomically
+from cpi_jax._src.policies.policy import Policy
+from cpi_jax._src.problem.mdp import MDP
+from cpi_jax._src.runs.compiled import placed
+from cpi_jax._src.runs.identity import digest_of, same_digest
+from cpi_jax._src.runs.report import settings_of
+
+VERSION = 1
+LEAST_INTERVAL, COST_SHARE = (
+    1.0,
+    0.02,
+)  # Seconds between writes, and the most time to spend on them.
+
+
+class Checkpoint:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        problem: MDP,
+        algorithm: Algorithm,
+        first: Policy,
+        seed: int,
+        budget: int,
+    ) -> None:
+        self._path = Path(path)
+        make_folder(self._path.parent)
+        self._settings = {"seed": int(seed), "budget": budget} | settings_of(problem, algorithm)
+        self._digest = digest_of(problem, first)
+        self._due = time.monotonic()
+
+    def restored(self, fresh: Run) -> tuple[Run, list[float]]:
+        """The run and its returns as last written, or `fresh` if nothing was."""
+        if not self._path.exists():
+            return fresh, []
+        leaves, structure = jax.tree.flatten(fresh)
+        try:
+            arrays = read_archive(self._path)
+            record = json.loads(str(arrays["record"]))
+            self._check(record)
+            saved = [_shaped_like(leaf, arrays[str(place)]) for place, leaf in enumerate(leaves)]
+            return placed(structure.unflatten(saved)), list(map(float, record["returns"]))
+        except InputError:
+            raise
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(f"{self._path} is damaged ({error!r}). Remove it.") from None
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def write(self, run: Run, returns: list[float]) -> None:
+        began, content = time.monotonic(), io.BytesIO()
+        record = {
+            "version": VERSION,
+            "settings": self._settings,
+            "digest": self._digest,
+            "returns": returns[: int(run.updates)],
+        }
+        arrays: dict[str, Any] = {
+            str(place): jax.random.key_data(leaf) if _is_key(leaf) else leaf
+            for place, leaf in enumerate(jax.tree.leaves(run))
+        }
+        np.savez(content, record=json.dumps(record), **arrays)
+        write_atomically(self._path, content.getvalue())
+        ended = time.monotonic()
+        self._due = ended + max(LEAST_INTERVAL, (ended - began) / COST_SHARE)
+
+    def _check(self, record: dict[str, Any]) -> None:
+        if record["version"] != VERSION:
+            raise InputError(f"{self._path} was written by a newer cpi-jax. Upgrade to resume it.")
+        changed = [name for name, now in self._settings.items() if record["settings"][name] != now]
+        if changed or not same_digest(record["digest"], self._digest):
+            raise InputError(
+                f"{self._path} belongs to an unfinished run with another "
+                f"{' and '.join(changed) or 'model or first policy'}. Repeat that run's command "
+                "to resume it, or choose another place."
+            )
+
+
+def _is_key(leaf: jax.Array) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _shaped_like(leaf: jax.Array, saved: np.ndarray) -> Any:
+    found = jax.random.wrap_key_data(saved, impl="threefry2x32") if _is_key(leaf) else saved
+    if (found.shape, found.dtype) != (leaf.shape, leaf.dtype):
+        raise ValueError("an array has the wrong shape")
+    return found

@@ -1,0 +1,73 @@
+"""Builds the problems that a sweep's tasks name, and keeps no more of them than it must."""
+
+import functools
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cpi_jax._src.algorithms.interface import Algorithm
+from cpi_jax._src.base.count import Count
+from cpi_jax._src.base.errors import InputError
+from cpi_jax._src.names.models import Model, named_model, with_starts
+from cpi_jax._src.names.policies import named_policy
+from cpi_jax._src.policies.coerce import as_policy
+from cpi_jax._src.policies.policy import Policy
+from cpi_jax._src.problem.mdp import MDP
+from cpi_jax._src.problem.table import TabularMDP
+from cpi_jax._src.runs.identity import Digest, digest_of
+from cpi_jax._src.sweeps.spec import RunSpec, Task
+
+TABLES_KEPT = 4
+
+
+class Inputs(NamedTuple):
+    """What a run needs, apart from its seed."""
+
+    problem: MDP
+    algorithm: Algorithm
+    first: Policy
+    budget: Count
+
+
+class Sources:
+    def __init__(self, folder: Path | None, objects: dict[tuple[str, str], Any]) -> None:
+        self._folder, self._objects = folder, objects
+        # Building a simulator again would give new functions, and so a new compilation.
+        self._simulators: dict[tuple[str, int | None], Model] = {}
+        self._model = functools.lru_cache(TABLES_KEPT)(self._build_model)
+        self.problem = functools.lru_cache(TABLES_KEPT)(self._build_problem)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sources, (self._folder, self._objects)
+
+    def inputs(self, run: RunSpec) -> Inputs:
+        (problem, first), algorithm = self.problem(run.task), run.method.algorithm
+        budget = run.budget or algorithm.default_budget(problem)
+        return Inputs(problem, algorithm, first, Count.of(budget))
+
+    def digest(self, task: Task) -> Digest:
+        return digest_of(*self.problem(task))
+
+    def _build_problem(self, task: Task) -> tuple[MDP, Policy]:
+        """The problem and the first policy."""
+        problem = self._model(task.model, task.model_seed).at(task.discount)
+        problem = with_starts(problem, task.start, task.restart, self._folder)
+        init = self._objects.get(("init", task.init or ""), task.init)
+        if isinstance(init, str):
+            init = named_policy(init, problem, folder=self._folder)
+        return problem, as_policy(problem, init)
+
+    def _build_model(self, name: str, seed: int | None) -> Model:
+        if (name, seed) in self._simulators:
+            return self._simulators[name, seed]
+        given = self._objects.get(("model", name), name)
+        if isinstance(given, str):
+            model = named_model(given, seed, self._folder)
+        elif isinstance(given, MDP) and seed is None:
+            model = Model(name, given)
+        else:
+            raise InputError(
+                f"The model {name!r} must be text, or a Problem or TabularMDP without model_seeds."
+            )
+        if not isinstance(model.problem, TabularMDP):
+            self._simulators[name, seed] = model
+        return model
