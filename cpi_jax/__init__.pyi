@@ -13,9 +13,13 @@ from ._src.algorithms.driver import Run as Run
 from ._src.algorithms.driver import run as run
 from ._src.algorithms.interface import Stop as Stop
 from ._src.base.errors import InputError as InputError
+from ._src.formats.arrays import from_arrays as from_arrays
 from ._src.formats.gymnax_envs import from_gymnax as from_gymnax
+from ._src.formats.models import read_model as read_model
+from ._src.formats.models import write_model as write_model
+from ._src.formats.state_tables import read_policy as read_policy
+from ._src.formats.state_tables import read_weights as read_weights
 from ._src.formats.toy_text import from_gymnasium as from_gymnasium
-from ._src.formats.transitions import read_csv as read_csv
 from ._src.plots.plot import plot as plot
 from ._src.policies.function import FunctionPolicy as FunctionPolicy
 from ._src.policies.networks import MLP as MLP

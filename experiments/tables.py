@@ -46,7 +46,7 @@ def main(files):
     names = "Taxi-v4", "CliffWalking-v1", "FrozenLake8x8-v1"
     tables = {name: cpi_jax.from_gymnasium(name, discount=0.99) for name in names}
     for file in map(Path, files):
-        tables[f"{file.parent.name}/{file.stem}"] = cpi_jax.read_csv(file, discount=0.9)
+        tables[f"{file.parent.name}/{file.stem}"] = cpi_jax.read_model(file, discount=0.9)
     for name, table in tables.items():
         for budget, seeds in [(1e8, 5), (1e9, 1)]:
             report(name, table.with_restart("mixed"), cpi_jax.CPI(), budget, seeds)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from cpi_jax._src.cli import terminal
 from cpi_jax._src.cli.main import main
 
 SIMULATOR = """
@@ -82,6 +83,60 @@ def test_the_exact_method_certifies_nothing_and_shows_typos(cli):
     assert "only as successors: 'wrok'" in cli("solve typo.csv --discount 0.5 --method exact")
 
 
+def test_an_interrupted_solve_resumes_and_ends_as_an_undisturbed_one(cli, monkeypatch):
+    line = "solve chain:n=10 --discount 0.9 --restart uniform --epsilon 0.001 --budget 1e6 --json"
+    calm, rounds = cli(line), []
+
+    def interrupt(steps, *more):
+        rounds.append(steps)
+        if len(rounds) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(terminal, "_log", lambda template: interrupt)
+    assert cli(f"{line} --out run")["stop_reason"] == "interrupted"
+    assert "another seed" in cli(f"{line} --out run --seed 1", status=2)
+    assert "model or first policy" in cli(f"{line} --out run --start 3", status=2)
+    assert cli(f"{line} --out run") == calm
+    assert rounds == sorted(set(rounds))  # No round was repeated.
+    assert sorted(path.name for path in Path("run").iterdir()) == [
+        "policy.csv",
+        "policy.npz",
+        "run.json",
+    ]
+
+
+def test_starts_and_restarts_from_names_and_files(cli):
+    Path("weights.csv").write_text("state;weight\nwork;75%\nhome;25%\n")
+    line = "solve typo.csv --discount 0.5 --method exact --json"
+    found = cli(f"{line} --start home --restart weights.csv")
+    assert (found["start_return"], found["restart_return"]) == (1, 0.75 * 2.5 + 0.25)
+    assert found["terminal_states"] == ["wrok"]
+    cli("export typo.csv copy.npz --discount 0.5 --start weights.csv")
+    assert cli("evaluate copy.npz --policy uniform --json")["start_return"] == 0.75 * 2.5 + 0.25
+
+
+def test_a_horizon_from_solve_to_evaluate(cli):
+    best = cli("solve chain:n=3 --discount 1 --method exact --horizon 5 --out run --json")
+    assert best["start_return"] == 3
+    assert cli("evaluate chain:n=3 --discount 1 --policy run --json")["values"] == best["values"]
+
+
+def test_compare_ends_with_a_table_and_plots_and_sweep_resumes_it(cli):
+    report = cli("compare chain:n=4 --methods api,exact --seeds 2 --budget 1e5 --out out")
+    assert "1 [1, 1]" in report
+    assert Path("out/curves.png").stat().st_size
+    Path("s.toml").write_text(
+        'model = "chain:n=4"\nbudget = 1e5\nseeds = 3\nmethods = ["api", "exact"]'
+    )
+    assert cli("sweep s.toml --dry-run --json")["runs"] == 6
+    found = cli("sweep s.toml --out out --json")
+    assert (found["runs"], found["failed"], len(found["summary"])) == (6, 0, 2)
+    run = next(Path("out/runs").glob("r*"))
+    assert cli(f"evaluate chain:n=4 --policy {run} --json")["start_return"] == pytest.approx(
+        100 * 0.99**3
+    )
+
+
 def test_two_policies_on_a_users_simulator(cli):
     found = cli("evaluate mine.py:walk --policy mine.py:right --baseline uniform --json")
     low, high = found["start_gain_interval"]
@@ -122,6 +177,16 @@ def test_every_listed_built_in_model_loads(cli):
         ("solve chain --method ppo --exact", "no exact mode"),
         ("solve corridor --method psdp", "hides behind features"),
         ("solve chain --method cpi-paper --tolerance 1", "The budget is"),
+        ("solve chain --start 77", "Unknown state '77'"),
+        ("solve chain --start gone.csv", "no file gone.csv"),
+        ("solve chain --horizon 3", "does not apply"),
+        ("solve garnet:states=10000000000", "limit"),
+        ("solve mine.py:walk --start 0", "needs a tabular model"),
+        ("solve typo.csv,layout=SAS --discount 0.5", "Unknown option 'layout'"),
+        ("export chain typo.csv", "exists already"),
+        ("sweep mine.py --out out", "as TOML"),
+        ("compare chain --methods cpi,ppg --out out", "Did you mean"),
+        ("compare chain", "--out DIR"),
         ("plot .", "holds no saved run"),
         ("solve chain --init nowhere", "is not `uniform`"),
         ("solve chain --out mine.py", "Cannot make the folder"),

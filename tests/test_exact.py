@@ -28,6 +28,7 @@ def gridworld():
 
 def test_published_values():
     assert exact.optimum(forest(0.9)).values == pytest.approx([26.244, 29.484, 33.484])
+    assert exact.optimum(forest(0.9), horizon=3).values == pytest.approx([2.6973, 5.9373, 9.9373])
     assert exact.optimum(forest(0.96)).values == pytest.approx([74.6496, 78.1056, 82.1056])
     columns = [0, 0, 0, 1], [0, 0, 1, 0], [0, 1, 1, 1], [0.5, 0.5, 1, 1], [5, 5, 10, -1]
     puterman = cpi_jax.tabular(*columns, discount=0.95)
@@ -37,19 +38,66 @@ def test_published_values():
 
 
 @pytest.mark.parametrize(
-    ("name", "answer"),
+    ("name", "discount", "horizon", "answer"),
     [
-        ("FrozenLake-v1", 0.542026),
-        ("FrozenLake8x8-v1", 0.414640),
-        ("Taxi-v4", 6.327464),
-        ("CliffWalking-v1", -12.247898),
+        ("FrozenLake-v1", 0.99, None, 0.542026),
+        ("FrozenLake-v1", 1, None, 0.823529),
+        ("FrozenLake-v1", 1, 100, 0.744190),
+        ("FrozenLake8x8-v1", 0.99, None, 0.414640),
+        ("Taxi-v4", 0.99, None, 6.327464),
+        ("Taxi-v4", 1, None, 7.93),
+        ("CliffWalking-v1", 0.99, None, -12.247898),
+        ("CliffWalking-v1", 1, None, -13),
     ],
 )
-def test_toy_text_values(name, answer):
+def test_toy_text_values(name, discount, horizon, answer):
     pytest.importorskip("gymnasium")
-    result = cpi_jax.solve(cpi_jax.from_gymnasium(name, discount=0.99), cpi_jax.Exact())
+    table = cpi_jax.from_gymnasium(name, discount=discount)
+    result = cpi_jax.solve(table, cpi_jax.Exact(horizon=horizon))
     assert result.converged
     assert result.start_return == pytest.approx(answer, abs=1e-6)
+
+
+def test_a_list_of_tables_is_solved_as_each_would_be():
+    tables = [catalog.garnet(40 + n, 3, 2, n, discount=0.5 + n / 20) for n in range(10)]
+    tables += [awkward_table(), awkward_table(0.99), catalog.chain(200)]
+    for together, table in zip(exact.optimum(tables), tables, strict=True):
+        assert together.converged
+        np.testing.assert_allclose(together.values, exact.optimum(table).values, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("tolerance", [10, 1e-2, 1e-6])
+def test_values_and_policy_are_within_the_error_bound(tolerance):
+    transitions, rewards, _ = random_dense(0, states=200)
+    table = from_dense(transitions, rewards, 0.99)
+    truth = np.zeros(200)
+    for _ in range(4000):
+        truth = (rewards + 0.99 * transitions @ truth).max(1)
+    found = exact.optimum(table, tolerance=tolerance)
+    own = dense_truth(transitions, rewards, found.policy, 0.99, table.start)[0]
+    assert (
+        max(abs(found.values - truth).max(), (truth - own).max()) <= found.error_bound <= tolerance
+    )
+
+
+def test_exact_results_are_float64_and_leave_jax_alone():
+    result = cpi_jax.solve(forest(0.9), cpi_jax.Exact())
+    assert result.values.dtype == np.float64
+    assert abs(result.values - [26.244, 29.484, 33.484]).max() < 1e-12
+    assert not jax.config.jax_enable_x64
+
+
+def test_a_schedule_is_evaluated_saved_and_never_sampled(tmp_path):
+    result = cpi_jax.solve(forest(0.9), cpi_jax.Exact(horizon=3))
+    assert result.schedule.tolist() == [[0, 0, 0], [0, 0, 0], [0, 1, 0]]
+    cpi_jax.save(result, tmp_path)
+    policy = cpi_jax.load(tmp_path).policy
+    assert cpi_jax.evaluate(forest(0.9), policy).values == pytest.approx([2.6973, 5.9373, 9.9373])
+    assert "2,1,1" in (tmp_path / "policy.csv").read_text().split()
+    with pytest.raises(cpi_jax.InputError, match="depends on the step"):
+        cpi_jax.solve(forest(0.9), init=policy)
+    with pytest.raises(cpi_jax.InputError, match="limit"):
+        exact.optimum(catalog.chain(1000), horizon=10**6)
 
 
 @pytest.mark.parametrize(("right", "answer"), [(0.587, -10.683), (0.5, -10.973), (0.05, -47.86)])

@@ -9,7 +9,8 @@ import typer
 
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.cli import runs, sweeps
-from cpi_jax._src.cli.options import Json
+from cpi_jax._src.cli.options import Discount, Json, Model, Start
+from cpi_jax._src.cli.terminal import working
 
 app = typer.Typer(
     help="Improve a policy by Conservative Policy Iteration, with a certificate.",
@@ -30,6 +31,24 @@ def plot(
     print(*sweeps.save_figures(directory), sep="\n")
 
 
+@app.command()
+def export(
+    model: Model,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A new .csv or .npz file.")],
+    discount: Discount = None,
+    start: Start = None,
+) -> None:
+    """Write a table as a transition list or as arrays."""
+    from cpi_jax._src.formats.models import write_model
+    from cpi_jax._src.names.models import named_model, with_starts
+
+    if file.exists():
+        raise InputError(f"{file} exists already. Choose another name, or remove it.")
+    with working():
+        table: Any = named_model(model).at(discount)
+        write_model(with_starts(table, start, table.start_share), file)  # type: ignore[arg-type]
+
+
 @app.command("list")
 def list_choices(as_json: Json = False) -> None:
     """Show the models and methods."""
@@ -47,6 +66,7 @@ def list_choices(as_json: Json = False) -> None:
         "gymnasium:Taxi-v4": "Gymnasium's toy text; also FrozenLake8x8-v1, CliffWalking-v1, ...",
         "gymnax:MountainCar-v0": "Also CartPole-v1, Acrobot-v1; others need reward_min and _max.",
         "FILE.csv": "Columns state, action, next_state, probability, reward; optional terminated.",
+        "FILE.npz": "Arrays named transitions and rewards, or what `cpi-jax export` wrote.",
         "FILE.py:FUNCTION": "A function that returns a cpi_jax.Problem.",
     }
     listing = {"models": models, "methods": {n: summary(k) for n, k in methods.METHODS.items()}}

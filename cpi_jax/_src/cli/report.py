@@ -32,7 +32,10 @@ def describe_model(spec: str, problem: MDP) -> str:
 
 
 def describe_evaluation(found: Evaluation, baseline: str = "the baseline") -> str:
-    rows = [["", "return"] + [f"gain over {baseline}"] * (found.start_gain is not None)]
+    rows = [
+        ["", "cost" if found.objective == "cost" else "return"]
+        + [f"gain over {baseline}"] * (found.start_gain is not None)
+    ]
     for name in ("start", "restart"):
         figures = [
             _figure(getattr(found, field), getattr(found, f"{field}_interval"))
@@ -109,7 +112,8 @@ def _describe_policy(found: Evaluation) -> str:
         row = found.probabilities[index]
         share = "" if row.max() > 0.995 else f" ({row.max():.0%})"
         entries.append(f"{found.states[index]!r} -> {found.actions[row.argmax()]!r}{share}")
-    return f"Likeliest action in each state: {_some(entries, len(acting))}"
+    when = "" if found.schedule is None else " at the first step"
+    return f"Likeliest action in each state{when}: {_some(entries, len(acting))}"
 
 
 def _figure(value: float, interval: Interval | None) -> str:

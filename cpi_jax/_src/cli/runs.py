@@ -56,6 +56,9 @@ def solve(
     learning_rate: Annotated[float | None, option("For pg, ppo and exact npg.", "RATE")] = None,
     entropy: Annotated[float | None, option("The entropy bonus of pg and ppo.", "WEIGHT")] = None,
     iterations: Annotated[int | None, option("Gradient steps with --exact.", "N")] = None,
+    horizon: Annotated[
+        int | None, option("For the exact method: only this many steps.", "H")
+    ] = None,
     exact: Annotated[
         bool, typer.Option("--exact", help="Exact advantages, for cpi-paper, pg and npg.")
     ] = False,
@@ -81,6 +84,7 @@ def solve(
         "learning_rate": learning_rate,
         "entropy": entropy,
         "iterations": iterations,
+        "horizon": horizon,
         "exact": exact or None,
     }
     options = {name: value for name, value in flags.items() if value is not None}
@@ -105,7 +109,7 @@ def solve(
                 checkpoint=checkpoint,
                 progress=progress,
             )
-        result.settings.update(model=model, restart=restart, init=init or "uniform")
+        result.settings.update(model=model, restart=restart, start=start, init=init or "uniform")
         text = f"{report.describe_model(model, problem)}\n{report.describe_result(result)}"
     try:
         if out and checkpoint:

@@ -106,7 +106,7 @@ def _print_sweep(found: Any, figures: list[Path], as_json: bool) -> None:
     else:
         print(describe_summary(summary))
         print(f"\n{len(found.results):,} runs are in {found.directory / 'results.csv'}")
-        print(*figures or [f"For figures: cpi-jax plot {found.directory}"], sep="\n")
+        print("\n".join(map(str, figures)) or f"For figures: cpi-jax plot {found.directory}")
     for error, count in errors.value_counts().head(5).items():
         print(f"warning: {count:,} of the runs failed: {error}", file=sys.stderr)
     if len(errors) == len(found.results):

@@ -1,66 +1,137 @@
 """A table as float64 sparse matrices on the host, and the linear solves on them."""
 
 import dataclasses
+import weakref
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import scipy.sparse
-import scipy.sparse.linalg
 
-from cpi_jax._src.problem.table import TabularMDP, successor
+from cpi_jax._src.problem.table import TabularMDP
 
-DIRECT_SIZE = 500
+DENSE_SIZE, DIRECT_SIZE = 128, 500
 EPSILON = np.finfo(np.float64).eps
+
+Sparse: TypeAlias = scipy.sparse.csr_array
 
 
 @dataclasses.dataclass(frozen=True)
 class Matrices:
-    """Row s·A + a of `moves` holds γ·P(s′|s,a) for the outcomes that do not end the episode."""
+    """One table, or several as the blocks of one.
 
-    moves: scipy.sparse.csr_array
+    Attributes:
+        moves: row s·A + a holds γ·P(s′|s,a) for the outcomes that do not end the episode.
+        rewards: `[states, actions]`, −∞ for an action that is not allowed.
+        ending: `[states, actions]`, whether the episode can end.
+        first, discount, ends: for each block, its first state, γ, and whether episodes can end.
+    """
+
+    moves: Sparse
     rewards: np.ndarray
-    mask: np.ndarray
-    discount: float
+    ending: np.ndarray
+    first: np.ndarray
+    discount: np.ndarray
+    ends: np.ndarray
 
     @staticmethod
     def of(table: TabularMDP) -> "Matrices":
-        pair, probability = np.asarray(table.pair), np.asarray(table.probability, np.float64)
-        destination, mask = np.asarray(table.destination), np.asarray(table.mask)
-        paid = np.where(probability > 0, probability * np.asarray(table.reward), 0)
-        rewards = np.bincount(pair, paid, mask.size).reshape(mask.shape)
-        onward = (probability > 0) & (destination >= 0)
-        starts = np.append(0, np.cumsum(np.bincount(pair[onward], minlength=mask.size)))
-        discount = float(table.discount)
-        moves = scipy.sparse.csr_array(
-            (
-                discount * probability[onward],
-                successor(destination[onward]),
-                starts.astype(np.int32),
-            ),
-            shape=(mask.size, len(mask)),
+        if table not in _KNOWN:
+            _KNOWN[table] = Matrices.of_all([table])
+        return _KNOWN[table]
+
+    @staticmethod
+    def of_all(tables: Sequence[TabularMDP]) -> "Matrices":
+        """The tables must have one number of actions."""
+        first = np.cumsum([0, *(table.num_states for table in tables)], dtype=np.int32)
+        mask, pair, destination, probability, reward = (
+            np.concatenate([getattr(table, name) for table in tables])
+            for name in ("mask", "pair", "destination", "probability", "reward")
         )
-        return Matrices(moves, rewards, mask, discount)
+        discount = np.array([float(table.discount) for table in tables])
+        block = np.repeat(np.arange(len(tables), dtype=np.int32), [len(t.pair) for t in tables])
+        real = np.flatnonzero(probability)
+        block, destination, probability = block[real], destination[real], probability[real]
+        pair = pair[real] + first[block] * mask.shape[1]
+
+        rewards = np.bincount(pair, probability * reward[real], mask.size).reshape(mask.shape)
+        ending = np.zeros(mask.shape, bool)
+        ending.ravel()[pair[destination < 0]] = True
+        onward = destination >= 0 if ending.any() else slice(None)
+        rows = np.append(0, np.cumsum(np.bincount(pair[onward], minlength=mask.size)))
+        entries = (discount[block] * probability)[onward], (destination + first[block])[onward]
+        moves = Sparse((*entries, rows.astype(np.int32)), shape=(mask.size, len(mask)))
+        ends = np.logical_or.reduceat(ending.ravel(), first[:-1] * mask.shape[1])
+        return Matrices(moves, np.where(mask, rewards, -np.inf), ending, first[:-1], discount, ends)
 
     def action_values(self, values: np.ndarray) -> np.ndarray:
         """r + γPV, and −∞ for an action that is not allowed."""
-        onward = (self.moves @ values).reshape(self.mask.shape)
-        return np.where(self.mask, self.rewards + onward, -np.inf)
+        q = (self.moves @ values).reshape(self.rewards.shape)
+        q += self.rewards
+        return q
 
-    def under(self, policy: np.ndarray) -> tuple[scipy.sparse.csr_array, np.ndarray]:
+    def under(self, policy: np.ndarray) -> tuple[Sparse, np.ndarray]:
         """The discounted transition matrix and the rewards of a policy's Markov chain."""
-        state, action = np.nonzero(policy)
-        entries = policy[state, action], (state, state * policy.shape[1] + action)
-        mixing = scipy.sparse.csr_array(entries, shape=(len(policy), policy.size))
-        return mixing @ self.moves, (policy * self.rewards).sum(1)
+        taken = np.flatnonzero(policy)
+        starts = np.append(0, np.cumsum(np.count_nonzero(policy, axis=1)))
+        mixing = Sparse((policy.ravel()[taken], taken, starts), shape=(len(policy), policy.size))
+        return mixing @ self.moves, mixing @ self.rewards.ravel()
+
+    def following(self, actions: np.ndarray) -> tuple[Sparse, np.ndarray]:
+        """`under`, for one action in each state."""
+        pairs = np.arange(0, self.rewards.size, self.rewards.shape[1]) + actions
+        return self.moves[pairs], self.rewards.ravel()[pairs]
+
+    def extrapolated(self, values: np.ndarray, change: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where sweeps lead, if the last one made `change`; and each block's largest error.
+
+        All later changes lie between γᵏ times the least and the greatest of this one (MacQueen).
+        """
+        low, high = (end.reduceat(change, self.first) for end in (np.minimum, np.maximum))
+        low, high = np.where(self.ends, [np.minimum(low, 0), np.maximum(high, 0)], [low, high])
+        later = self.discount / (1 - self.discount)
+        return values + self.by_state(later * (low + high) / 2), later * (high - low) / 2
+
+    def by_state(self, per_block: np.ndarray) -> np.ndarray:
+        if len(per_block) == 1:
+            return per_block
+        return np.repeat(per_block, np.diff(self.first, append=len(self.rewards)))
+
+    def solve(
+        self, moves: Sparse, rewards: np.ndarray, guess: np.ndarray, accuracy: np.ndarray
+    ) -> np.ndarray:
+        """The values of a discounted chain of this model, to about `accuracy` in each block.
+
+        A chain that mixes fast needs only a few sweeps, since what is left is nearly constant.
+        """
+        values, before = guess, np.inf
+        while len(rewards) > DENSE_SIZE:
+            for _ in range(4):
+                previous, values = values, moves @ values
+                values += rewards
+            better, error = self.extrapolated(values, values - previous)
+            excess = (error / accuracy).max()
+            if excess <= 1:
+                return better
+            if not excess < 0.8 * before:
+                break
+            before = excess
+        return solve_chain(moves, rewards, values)
 
 
-def solve_chain(
-    moves: scipy.sparse.csr_array, rewards: np.ndarray, guess: np.ndarray | None = None
-) -> np.ndarray:
+_KNOWN: "weakref.WeakKeyDictionary[TabularMDP, Matrices]" = weakref.WeakKeyDictionary()
+
+
+def solve_chain(moves: Sparse, rewards: np.ndarray, guess: np.ndarray | None = None) -> np.ndarray:
     """The V with V = rewards + moves·V.
 
     Chains that mix fast fill in when factorised but suit a Krylov method; the others are the
     reverse. So a large chain gets a short try at the second before the first.
     """
+    if len(rewards) <= DENSE_SIZE:
+        return np.linalg.solve(np.eye(len(rewards)) - moves.toarray(), rewards)
+    from scipy.sparse.linalg import bicgstab, splu  # Slow to import, and small tables need neither.
+
     system = scipy.sparse.eye_array(len(rewards), format="csr") - moves
     if len(rewards) > DIRECT_SIZE:
         values = np.zeros(len(rewards)) if guess is None else guess
@@ -70,12 +141,10 @@ def solve_chain(
             if size <= 32 * EPSILON * abs(values).max():
                 return values
             with np.errstate(all="ignore"):
-                change, _ = scipy.sparse.linalg.bicgstab(
-                    system, residual / size, rtol=1e-9, maxiter=150
-                )
+                change, _ = bicgstab(system, residual / size, rtol=1e-9, maxiter=150)
             if not abs(residual - system @ (size * change)).max() < 0.01 * size:
                 break
             values = values + size * change
         if abs(rewards - system @ values).max() <= 4096 * EPSILON * abs(values).max():
             return values  # Long rows round more. Factorising would gain little, at a great cost.
-    return scipy.sparse.linalg.splu(system.tocsc()).solve(rewards)
+    return splu(system.tocsc()).solve(rewards)

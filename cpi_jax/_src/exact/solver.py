@@ -1,27 +1,33 @@
 """Optimal values and policy evaluation in float64, on the host, whatever JAX's settings are."""
 
 import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any, overload
 
 import numpy as np
 
 from cpi_jax._src.base.errors import InputError, check_count, check_number
-from cpi_jax._src.exact.linear import EPSILON, Matrices, solve_chain
+from cpi_jax._src.exact import discounted, finite, undiscounted
+from cpi_jax._src.exact.linear import Matrices, solve_chain
 from cpi_jax._src.policies.coerce import PolicyLike, as_table
-from cpi_jax._src.problem.table import TabularMDP
+from cpi_jax._src.policies.schedule import Schedule
+from cpi_jax._src.problem.table import TabularMDP, require_table
 
-MAX_HORIZON = 10**7
+BATCH_OUTCOMES = 2**17  # Small tables are solved together, as many as stay in the cache.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Optimum:
     """An optimal deterministic policy and its values.
 
     Attributes:
-        policy: `[states, actions]`, with a single 1 in each row.
+        policy: `[states, actions]`, with a single 1 in each row. With a horizon, at first.
         values: `[states]`.
-        error_bound: no value is further than this from the optimal one.
+        error_bound: `values`, and the policy's own values, are within this of the optimal ones.
         converged: whether `error_bound` is within the tolerance.
         iterations: the number of policy improvements.
+        schedule: with a horizon, the policy for every step.
     """
 
     policy: np.ndarray
@@ -29,61 +35,90 @@ class Optimum:
     error_bound: float
     converged: bool
     iterations: int
+    schedule: Schedule | None = None
 
 
 def values(table: TabularMDP, policy: PolicyLike, *, horizon: int | None = None) -> np.ndarray:
-    """V_π(s) = E Σ γᵗ rₜ in every state, over `horizon` steps or all."""
+    """V_π(s) = E Σ γᵗ rₜ in every state, over `horizon` steps or all.
+
+    At discount 1 with no horizon, the policy must end the episode or stop earning.
+    """
+    table = require_table(table, "An exact value")
+    if isinstance(policy, Schedule):
+        return finite.schedule_values(table, policy, horizon)
     rows = as_table(table, policy)
-    moves, rewards = Matrices.of(table).under(rows)
-    if horizon is None:
-        _require_discounting(table)
-        return solve_chain(moves, rewards)
-    total = np.zeros(len(rewards))
-    for _ in range(check_count("horizon", horizon, 1, MAX_HORIZON)):
-        total = rewards + moves @ total
-    return total
+    if horizon is not None:
+        return finite.values(table, rows, horizon)
+    if table.discount == 1:
+        return undiscounted.values(table, rows)
+    return solve_chain(*Matrices.of(table).under(rows))
 
 
-def optimum(
-    table: TabularMDP, *, tolerance: float | None = None, max_iterations: int = 10_000
-) -> Optimum:
-    """Policy iteration, with the bound ‖V − V*‖∞ ≤ ‖TV − V‖∞/(1 − γ).
+@overload
+def optimum(table: TabularMDP, **options: Any) -> Optimum: ...
+@overload
+def optimum(table: Sequence[TabularMDP], **options: Any) -> list[Optimum]: ...
+def optimum(  # type: ignore[misc]
+    table: TabularMDP | Sequence[TabularMDP],
+    *,
+    tolerance: float | None = None,
+    horizon: int | None = None,
+    max_iterations: int = 10_000,
+) -> Optimum | list[Optimum]:
+    """The optimum of a table, or of each in a list, which is faster than a loop.
 
     Args:
         tolerance: the error to reach. Default: 1e-9 times the largest value, or what float64
             can resolve at this discount.
+        horizon: maximise the return over this many steps.
     """
-    policy = as_table(table, None)
-    _require_discounting(table)
+    given = table if (several := isinstance(table, Sequence)) else [table]
+    tables = [require_table(each, "An exact value") for each in given]  # type: ignore[union-attr, arg-type]
     if tolerance is not None:
         tolerance = check_number("tolerance", tolerance, 0, ends="()")
-    max_iterations = check_count("max_iterations", max_iterations)
-    model, states = Matrices.of(table), np.arange(table.num_states)
-    steps = 1 / (1 - model.discount)
-    # The uniform policy's values point towards every reward, however far away it is.
-    current = solve_chain(*model.under(policy))
-    actions, iterations = model.action_values(current).argmax(1), 0
-    while True:
-        policy = np.zeros(policy.shape)
-        policy[states, actions] = 1
-        current, iterations = solve_chain(*model.under(policy), current), iterations + 1
-        q, scale = model.action_values(current), abs(current).max()
-        best, rounding = q.max(1), 8 * EPSILON * scale
-        error = float((abs(best - current).max() + rounding) * steps)
-        goal = max(1e-9 * scale, 16 * rounding * steps) if tolerance is None else tolerance
-        better = best > q[states, actions] + rounding
-        if error <= goal or not better.any() or iterations == max_iterations:
-            return Optimum(policy, current, error, bool(error <= goal), iterations)
-        actions = np.where(better, q.argmax(1), actions)
+    max_iterations, found = check_count("max_iterations", max_iterations), []
+    for batch in _batches(tables, alone=horizon is not None):
+        if horizon is not None:
+            ends = [finite.optimum(batch[0], horizon)]
+        elif batch[0].discount == 1:
+            ends = [undiscounted.optimum(batch[0], max_iterations)]
+        else:
+            model = Matrices.of_all(batch) if len(batch) > 1 else Matrices.of(batch[0])
+            ends = discounted.optima(model, tolerance, max_iterations)
+        found += [_optimum(end, batch[0].num_actions, tolerance) for end in ends]
+    return found if several else found[0]
 
 
 def occupancy(table: TabularMDP, policy: PolicyLike) -> np.ndarray:
     """d_{π,μ}, without the episodes that have ended."""
+    if table.discount == 1:
+        raise InputError("d needs a discount below 1.")
     moves, _ = Matrices.of(table).under(as_table(table, policy))
     visits = solve_chain(moves.T.tocsr(), table.restart_distribution())
     return (1 - table.discount) * np.maximum(visits, 0)
 
 
-def _require_discounting(table: TabularMDP) -> None:
-    if table.discount == 1:
-        raise InputError("Exact values need a discount below 1, or, to evaluate, a horizon.")
+def _batches(tables: list[TabularMDP], alone: bool) -> list[list[TabularMDP]]:
+    """Runs of neighbours that can be the blocks of one model."""
+    filled = np.cumsum([len(table.pair) for table in tables]) // BATCH_OUTCOMES
+
+    def kind(place: int) -> Any:
+        apart = alone or tables[place].discount == 1
+        return place if apart else (filled[place], tables[place].num_actions)
+
+    groups = itertools.groupby(range(len(tables)), kind)
+    return [[tables[place] for place in places] for _, places in groups]
+
+
+def _optimum(end: discounted.Solution, num_actions: int, tolerance: float | None) -> Optimum:
+    timed = end.actions.ndim == 2
+    policy = np.zeros((len(end.values), num_actions))
+    policy[np.arange(len(policy)), end.actions[0] if timed else end.actions] = 1
+    return Optimum(
+        policy=policy,
+        values=end.values,
+        error_bound=float(end.error),
+        converged=bool(end.error <= (end.usual_tolerance if tolerance is None else tolerance)),
+        iterations=end.iterations,
+        schedule=Schedule(end.actions, num_actions) if timed else None,
+    )

@@ -1,146 +1,203 @@
-"""CSV transition lists: one outcome on each row."""
+"""Reads CSV transition lists: one outcome on each row. docs/tables.md describes them."""
 
-import os
+import collections
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.problem.build import Outcomes, build_table
-from cpi_jax._src.problem.table import Label, TabularMDP
+from cpi_jax._src.formats.labels import Positions, Spellings
+from cpi_jax._src.formats.numbers import Column, Numbers
+from cpi_jax._src.formats.text import Block, TextFile, cleaned, column_key
+from cpi_jax._src.formats.transition_header import FEATURE, Header, find_header
+from cpi_jax._src.problem.build import Outcomes, check_size
+from cpi_jax._src.problem.listing import Listing
+from cpi_jax._src.problem.table import Label
 
-COLUMNS = {
-    "state": ("state", "idstatefrom"),
-    "action": ("action", "idaction"),
-    "next_state": ("next_state", "idstateto"),
-    "probability": ("probability",),
-    "reward": ("reward",),
-    "terminated": ("terminated",),
-    "outcome": ("idoutcome",),
-}
-OPTIONAL = {"terminated", "outcome"}
-TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False, "": False}
+TRUTH = dict.fromkeys("true t yes y 1 1.0 1,0 wahr vrai verdadero".split(), True)  # noqa: SIM905
+TRUTH |= dict.fromkeys(["", *"false f no n 0 0.0 0,0 falsch faux falso".split()], False)  # noqa: SIM905
+
+Columns = dict[str, np.ndarray]
 
 
-def read_csv(
-    path: str | os.PathLike[str], *, discount: float, outcome: Label | None = None
-) -> TabularMDP:
-    """The table in a file with the columns state, action, next_state, probability and reward.
+def read_transitions(
+    path: Path,
+    *,
+    outcome: Label | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
+) -> Listing:
+    file = TextFile(path, encoding)
+    header = find_header(file)
+    states, actions, models = Spellings("state"), Spellings("action"), Spellings("idoutcome")
+    spellings = {"state": states, "next_state": states, "action": actions, "outcome": models}
+    columns = _read_columns(file, header, spellings, Numbers(header.delimiter, decimal))
+    columns = _one_model(columns, models, outcome)
 
-    CRAAM's column names work too, and `terminated` is optional. The table starts and restarts
-    uniformly over the states that are not terminal.
-
-    Args:
-        outcome: which model to take from a file that stacks several in an `idoutcome` column.
-    """
-    try:
-        rows = _one_model(_read_rows(path), outcome)
-        states, positions = _labels(pd.concat([rows["state"], rows["next_state"]]), "state")
-        actions, action = _labels(rows["action"], "action")
-        state, next_state = np.split(positions, 2)
-        numbers = _numbers(rows["probability"]), _numbers(rows["reward"])
-        outcomes = Outcomes(state, action, next_state, *numbers, _terminated(rows))
-        return build_table(
-            outcomes, states, actions, discount, locate=lambda row: f"line {rows.index[row]}"
-        )
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-
-
-def read_cells(path: str | os.PathLike[str]) -> pd.DataFrame:
-    """A file's cells as stripped text, indexed by line number, without its blank rows."""
-    try:
-        cells = pd.read_csv(
-            path,
-            header=None,
-            dtype=str,
-            na_filter=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-            encoding="utf-8-sig",
-        )
-    except (OSError, ValueError, EOFError) as error:
-        reason = getattr(error, "strerror", None) or str(error).strip()
-        raise InputError(f"Cannot read it as a UTF-8 CSV file: {reason}") from None
-    cells = cells.fillna("").apply(lambda column: column.str.strip())
-    cells.index += 1
-    return cells[(cells != "").any(axis=1)]
+    state_labels = _relabel(columns, ["state", "next_state"], states)
+    action_labels = _relabel(columns, ["action"], actions)
+    paid = "cost" if "cost" in columns else "reward"
+    extras = _extras(columns, len(state_labels))
+    columns = _transitions_only(columns, paid)
+    terminated, lines = (
+        columns.get("terminated", np.zeros(len(columns[paid]), bool)),
+        columns["line"],
+    )
+    parts = (columns[name] for name in ("state", "action", "next_state", "probability", paid))
+    return Listing(
+        Outcomes(*parts, terminated),  # type: ignore[call-arg]
+        state_labels,
+        action_labels,
+        costs=paid == "cost",
+        locate=lambda row: f"line {lines[row]}",
+        **extras,
+    )
 
 
-def _read_rows(path: str | os.PathLike[str]) -> pd.DataFrame:
-    cells = read_cells(path)
-    if len(cells) < 2:
+def _read_columns(
+    file: TextFile, header: Header, spellings: dict[str, Spellings], numbers: Numbers
+) -> Columns:
+    """Labels as codes and the rest as numbers, a block at a time, so that no text piles up."""
+    parts: dict[str, list[np.ndarray]] = collections.defaultdict(list)
+    numeric, count = [name for name in header.places if name not in [*spellings, "terminated"]], 0
+    for lines, cells in _cells(file, header):
+        check_size(0, count := count + len(lines))
+        parts["line"].append(lines)
+        for name in filter(cells.__contains__, spellings):
+            parts[name].append(spellings[name].coded(cells[name]))
+        if "terminated" in cells:
+            parts["terminated"].append(_flags(cells["terminated"], lines))
+        columns = [Column(name, cells[name], lines, name == "probability") for name in numeric]
+        for name, values in zip(numeric, numbers.read(columns, blank=np.nan), strict=True):
+            if name == "probability" and "%" in header.cells[header.places[name]]:
+                values = values / np.where(["%" in cell for cell in cells[name]], 1, 100)
+            parts[name].append(values)
+    if not count:
         raise InputError("Expected a header and at least one transition.")
-    header, rows = cells.iloc[0].str.lower(), {}
-    for name, spellings in COLUMNS.items():
-        found = header.index[header.isin(spellings)]
-        if len(found) > 1:
-            raise InputError(f"The header has {len(found)} columns for {name}.")
-        if len(found) == 1:
-            rows[name] = cells[found[0]].iloc[1:]
-        elif name not in OPTIONAL:
+    return {name: np.concatenate(parts.pop(name)) for name in list(parts)}
+
+
+def _cells(file: TextFile, header: Header) -> Iterator[tuple[np.ndarray, dict[str, Any]]]:
+    width, place = len(header.cells), header.places["state"]
+    for block in file.blocks(header.delimiter):
+        regular = block.lines[0] > header.line and set(map(len, block.rows)) == {width}
+        if regular:
+            columns = list(zip(*block.rows, strict=True))
+            states = set(columns[place])
+            regular = not any(map(_is_odd, states)) and header.cells[place] not in states
+        if not regular:
+            block = _regular(block, header)
+            columns = list(zip(*block.rows, strict=True))
+        if block.rows:
+            yield block.lines, {name: columns[place] for name, place in header.places.items()}
+
+
+def _is_odd(cell: str) -> bool:
+    return not (cell[:1].isalnum() and cell[-1].isalnum())
+
+
+def _regular(block: Block, header: Header) -> Block:
+    """Without the title, blank rows, comments and repeats of the header; all of one width."""
+    width, kept = len(header.cells), {}
+    for line, row in zip(block.lines.tolist(), block.rows, strict=True):
+        if line <= header.line or not cleaned("".join(row)):
+            continue
+        cells = row[:width] + [""] * (width - len(row))
+        chance = cells[header.places["probability"]]
+        if not any(map(str.isdigit, chance)):
+            if cleaned(row[0]).startswith("#"):
+                continue
+            if list(map(column_key, cells)) == list(map(column_key, header.cells)):
+                continue
+        if cleaned("".join(row[width:])):
             raise InputError(
-                f"No column is named {' or '.join(spellings)}. The header is: {', '.join(header)}."
+                f"Line {line} has {len(row)} cells, but the header has {width}. A name or number "
+                f"that holds {header.delimiter!r} needs quotes."
             )
-    return pd.DataFrame(rows)
+        kept[line] = cells
+    return Block(np.array(list(kept), np.int64), list(kept.values()))
 
 
-def _one_model(rows: pd.DataFrame, outcome: Label | None) -> pd.DataFrame:
-    if "outcome" not in rows:
+def _flags(cells: Sequence[str], lines: np.ndarray) -> np.ndarray:
+    meaning = {cell: TRUTH.get(cleaned(cell).lower()) for cell in dict.fromkeys(cells)}
+    for cell, flag in meaning.items():
+        if flag is None:
+            line = lines[cells.index(cell)]
+            raise InputError(f"Line {line}: terminated is {cell!r}, not true or false.")
+    return np.fromiter(map(meaning.get, cells), bool, len(cells))
+
+
+def _one_model(columns: Columns, spellings: Spellings, outcome: Label | None) -> Columns:
+    if "outcome" not in columns:
         if outcome is not None:
             raise InputError("An outcome was asked for, but there is no idoutcome column.")
-        return rows
-    models, positions = _labels(rows["outcome"], "idoutcome")
+        return columns
+    models = _relabel(columns, ["outcome"], spellings)
+    _refuse_blank(columns, "idoutcome", columns["outcome"] < 0)
     if outcome is None and len(models) == 1:
-        return rows
-    if outcome not in models:
+        return columns
+    chosen = Positions("idoutcome", models).find(str(outcome))
+    if outcome is None or chosen is None:
         raise InputError(
             f"The idoutcome column stacks {len(models)} models, from {models[0]} to {models[-1]}. "
             f"Choose one with the outcome option, as in FILE.csv,outcome={models[0]}."
         )
-    return rows[positions == models.index(outcome)]
+    return {name: column[columns["outcome"] == chosen] for name, column in columns.items()}
 
 
-def _labels(column: pd.Series, name: str) -> tuple[list[Any], np.ndarray]:
-    """Sorted labels, as numbers if all of them are, and each cell's position among them."""
-    if (column == "").any():
-        raise InputError(f"Line {column.index[(column == '').argmax()]} has no {name}.")
-    positions, names = pd.factorize(column)
-    numbers = pd.to_numeric(names, errors="coerce")
-    if numbers.dtype.kind == "f" and not (abs(numbers) < 2**53).all():
-        numbers = names
-    elif numbers.dtype.kind == "f" and (numbers % 1 == 0).all():
-        numbers = numbers.astype(np.int64)
-    labels, order = np.unique(np.asarray(numbers), return_inverse=True)
-    if len(labels) < len(names):
-        # 1 and 1.0 are one label. Whether 1.1 and 1.10, or 1 and 01, are is anyone's guess.
-        spellings = pd.Series(names.str.replace(r"\.0*$", "", regex=True)).groupby(order).unique()
-        for first, second, *_ in spellings[spellings.map(len) > 1]:
-            raise InputError(
-                f"The {name}s {first!r} and {second!r} are the same number. Spell them alike if "
-                f"they are one {name}, or give them names if they are two."
-            )
-    return labels.tolist(), order[positions]
+def _relabel(columns: Columns, names: list[str], spellings: Spellings) -> list[Any]:
+    """The labels that these columns use. Their codes become positions among those."""
+    labels, position = spellings.labels()
+    used = np.zeros(len(labels) + 1, bool)
+    for name in names:
+        used[position[columns[name]]] = True
+    renumbered = np.append(np.cumsum(used[:-1]) - 1, -1).astype(np.int32)[position]
+    columns.update({name: renumbered[columns[name]] for name in names})
+    return [label for label, kept in zip(labels, used, strict=False) if kept]
 
 
-def _numbers(column: pd.Series) -> np.ndarray:
-    try:
-        return column.to_numpy(object).astype(np.float64)
-    except ValueError:
-        line = pd.to_numeric(column, errors="coerce").isna().idxmax()
-        raise InputError(
-            f"Line {line}: the {column.name} {column[line]!r} is not a number."
-        ) from None
+def _extras(columns: Columns, num_states: int) -> dict[str, Any]:
+    """What the optional columns say of the model and its states. A blank cell says nothing."""
+    _refuse_blank(columns, "state", columns["state"] < 0)
+    whole = functools.partial(_agreed, columns, owner=0 * columns["state"], size=1)
+    by_state = functools.partial(_agreed, columns, owner=columns["state"], size=num_states)
+    found: dict[str, Any] = {}
+    for name in ("discount", "start_share"):
+        if f"model_{name}" in columns and not np.isnan(value := whole(f"model_{name}")[0]):
+            found[name] = value
+    for name in ("start", "restart"):
+        if f"{name}_weight" in columns:
+            found[name] = np.nan_to_num(by_state(f"{name}_weight"), posinf=np.inf, neginf=-np.inf)
+    if "state_is_terminal" in columns:
+        found["terminal"] = by_state("state_is_terminal") > 0
+    features = [name for name in columns if name.startswith(FEATURE)]
+    if features := sorted(features, key=lambda name: (len(name), name)):
+        found["features"] = np.column_stack(list(map(by_state, features)))
+    return found
 
 
-def _terminated(rows: pd.DataFrame) -> np.ndarray:
-    if "terminated" not in rows:
-        return np.zeros(len(rows), bool)
-    flags = rows["terminated"].str.lower().map(TRUTH)
-    if flags.isna().any():
-        line = flags.isna().idxmax()
-        raise InputError(
-            f"Line {line}: terminated is {rows['terminated'][line]!r}, not true or false."
-        )
-    return flags.to_numpy(bool)
+def _agreed(columns: Columns, name: str, owner: np.ndarray, size: int) -> np.ndarray:
+    given, values = ~np.isnan(columns[name]), np.full(size, np.nan)
+    values[owner[given]] = columns[name][given]
+    if (clash := given & (values[owner] != columns[name])).any():
+        raise InputError(f"Line {columns['line'][clash.argmax()]}: another row has another {name}.")
+    return values
+
+
+def _transitions_only(columns: Columns, paid: str) -> Columns:
+    """Without the rows that only describe a state, by its `state_is_terminal`."""
+    bare = (columns["action"] < 0) & (columns["next_state"] < 0)
+    bare &= np.isnan(columns["probability"]) & np.isnan(columns[paid])
+    if "state_is_terminal" in columns and bare.any():
+        columns = {name: column[~bare] for name, column in columns.items()}
+    for name in ("action", "next_state"):
+        _refuse_blank(columns, name, columns[name] < 0)
+    return columns
+
+
+def _refuse_blank(columns: Columns, name: str, blank: np.ndarray) -> None:
+    if blank.any():
+        raise InputError(f"Line {columns['line'][blank.argmax()]} has no {name}.")

@@ -9,13 +9,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cpi_jax._src.base.errors import InputError, check_choice
 from cpi_jax._src.catalog.inventory import lost_sales
 from cpi_jax._src.catalog.tables import chain, corridor, garnet, two_state
 from cpi_jax._src.formats.gymnax_envs import from_gymnax
+from cpi_jax._src.formats.labels import Positions
+from cpi_jax._src.formats.models import read_listing
 from cpi_jax._src.formats.python_source import describe_failure, import_name, is_python_source
+from cpi_jax._src.formats.state_tables import read_weights
+from cpi_jax._src.formats.text import naming
 from cpi_jax._src.formats.toy_text import from_gymnasium
-from cpi_jax._src.problem.mdp import MDP
+from cpi_jax._src.problem.mdp import MDP, START_SHARES
+from cpi_jax._src.problem.table import TabularMDP, require_table
 
 BUILT_IN: dict[str, Callable[..., MDP]] = {
     "chain": chain,
@@ -89,7 +96,16 @@ def with_starts(
     problem: MDP, start: str | None, restart: str | float, folder: Path | None = None
 ) -> MDP:
     """`problem` with the start and restart distributions that these name."""
-    return problem.with_restart(restart)
+    if start is not None:
+        table = require_table(problem, "Choosing the start")
+        problem = table.with_distributions(start=_start_weights(table, start, folder))
+    if not isinstance(restart, str) or restart in START_SHARES:
+        return problem.with_restart(restart)
+    if not (Path(restart).suffix or os.path.isfile(restart)):
+        check_choice("restart", restart, [*START_SHARES, "FILE.csv"])
+    table = require_table(problem, "A file of restart weights")
+    weights = read_weights(locate(restart, folder), table)
+    return table.with_distributions(restart=weights).with_restart(0.0)
 
 
 def locate(name: str, folder: Path | None) -> str:
@@ -101,10 +117,21 @@ def locate(name: str, folder: Path | None) -> str:
 
 
 def _from_file(source: str, options: dict[str, Any]) -> tuple[MDP, bool]:
-    from cpi_jax._src.formats.transitions import read_csv  # pandas is slow to import.
+    with naming(Path(source)):
+        listing = read_listing(Path(source), options)
+        own = listing.discount
+        return listing.build(STAND_IN if own is None else own), own is not None
 
-    _check_options(source, options, read_csv)
-    return read_csv(source, discount=STAND_IN, **options), False
+
+def _start_weights(table: TabularMDP, start: str, folder: Path | None) -> np.ndarray:
+    states, file = Positions("state", table.states), locate(start, folder)
+    if not os.path.isfile(file):
+        if states.find(start) is None and re.search(r"\.(csv|tsv|txt|npy|gz)$", start):
+            raise InputError(f"There is no file {start}, and no state of that name.")
+        return np.arange(table.num_states) == states.of(start)
+    if states.find(start) is not None:
+        raise InputError(f"{start!r} is both a state and a file. Rename the file.")
+    return read_weights(file, table)
 
 
 def option_names(make: Callable[..., MDP]) -> dict[str, Any]:

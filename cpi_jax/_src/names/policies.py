@@ -7,8 +7,10 @@ import numpy as np
 
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.formats.python_source import import_name, is_python_source
+from cpi_jax._src.formats.state_tables import read_matrix, read_policy
 from cpi_jax._src.names.models import locate
 from cpi_jax._src.policies.coerce import PolicyLike
+from cpi_jax._src.policies.schedule import Schedule
 from cpi_jax._src.policies.table import TablePolicy
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
@@ -28,10 +30,9 @@ def named_policy(
         return import_name(name)
     if path.is_dir():
         return _saved_policy(path, problem, code)
-    if path.suffix.lower() in (".npy", ".csv"):
-        from cpi_jax._src.formats.policy_tables import read_policy_table  # It imports pandas.
-
-        return read_policy_table(path)
+    if path.suffix or path.exists():
+        is_table = isinstance(problem, TabularMDP)
+        return read_policy(path, problem) if is_table else read_matrix(path, problem.num_actions)  # type: ignore[arg-type]
     raise InputError(
         f"The policy {name!r} is not `uniform`, a run's folder, a .npy or .csv table, or "
         "FILE.py:FUNCTION."
@@ -54,7 +55,7 @@ def _saved_policy(path: Path, problem: MDP, code: Sequence[str]) -> PolicyLike:
         if not isinstance(problem, TabularMDP) or saved.probabilities is None:
             raise
         policy = saved.probabilities  # On a table, these say everything.
-    if isinstance(problem, TabularMDP) and isinstance(policy, TablePolicy | np.ndarray):
+    if isinstance(problem, TabularMDP) and isinstance(policy, TablePolicy | Schedule | np.ndarray):
         labels = problem.states, problem.actions
         if saved.states and (saved.states, saved.actions) != labels:
             raise InputError(f"The run in {path} was made for other states or actions.")

@@ -33,17 +33,17 @@ def _draw_returns(axes: Axes, result: Result) -> None:
     steps = [0, *_column(result, "simulator_steps"), result.simulator_steps]
     if not result.simulator_steps:
         steps = list(range(len(steps)))
-    returns = np.append(_returns(result), result.restart_return)
-    axes.step(steps, returns, where="post", label=f"{_accuracy(result)} return")
+    returns, noun = np.append(_returns(result), result.restart_return), _noun(result)
+    axes.step(steps, returns, where="post", label=f"{_accuracy(result)} {noun}")
     gains = _column(result, "gain_at_least")
     if result.certificate is not None:
-        floor = returns[0] + np.cumsum([0, *gains, 0])
-        axes.step(steps, floor, "--", where="post", label="first return + certified gain")
+        floor = returns[0] + _sign(result) * np.cumsum([0, *gains, 0])
+        axes.step(steps, floor, "--", where="post", label="certified")
     if 0 < 20 * steps[1] < result.simulator_steps:  # Most updates come early.
         axes.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(steps[1])), linscale=0.3)
         axes.set_xlim(left=0)
     axes.set(xlabel="simulator steps" if result.simulator_steps else "update")
-    axes.set(ylabel="return from restarts")
+    axes.set(ylabel=f"{noun} from restarts")
     axes.legend()
 
 
@@ -55,14 +55,17 @@ def _draw_step_sizes(axes: Axes, result: Result) -> None:
 
 
 def _draw_gains(axes: Axes, result: Result) -> None:
-    realised, guaranteed = np.diff(_returns(result)), _column(result, "gain_at_least")
+    realised, guaranteed = (
+        _sign(result) * np.diff(_returns(result)),
+        _column(result, "gain_at_least"),
+    )
     _by_update(axes, realised, label=f"realised ({_accuracy(result)})")
     _by_update(axes, guaranteed, label="guaranteed")
     if (realised > 0).all():
         axes.set_yscale("log")
     else:  # An estimate can be negative, and must not vanish from the figure.
         axes.set_yscale("symlog", linthresh=np.nanmedian(guaranteed))
-    axes.set(ylabel="gain in return from restarts")
+    axes.set(ylabel="gain from restarts")
     axes.legend()
 
 
@@ -101,12 +104,20 @@ def _by_update(axes: Axes, values: np.ndarray, label: str | None = None) -> None
 
 def _returns(result: Result) -> np.ndarray:
     """J_μ of the first policy and after each update."""
-    first = result.restart_return - (result.restart_gain or 0)
+    first = result.restart_return - _sign(result) * (result.restart_gain or 0)
     return np.append(first, _column(result, "restart_return"))
 
 
 def _column(result: Result, name: str) -> np.ndarray:
     return np.array([getattr(update, name) for update in result.history], np.float64)
+
+
+def _noun(result: Result) -> str:
+    return "cost" if result.objective == "cost" else "return"
+
+
+def _sign(result: Result) -> int:
+    return -1 if result.objective == "cost" else 1
 
 
 def _accuracy(result: Result) -> str:

@@ -183,7 +183,7 @@ def _panels(
 
 def _intervals(axes: Axes, found: dict[str, Any], colours: Colours) -> None:
     for place, (name, (value, low, high)) in enumerate(found.items()):
-        axes.plot([low, high], [place] * 2, color=colours.get(name, "C0"), linewidth=6, alpha=0.5)
+        axes.hlines(place, low, high, colours.get(name, "C0"), linewidth=6, alpha=0.5)
         axes.plot(value, place, "o", color=colours.get(name, "C0"))
     axes.set_yticks(range(len(found)), [textwrap.fill(name, 36) for name in found])
     axes.set_ylim(len(found) - 0.5, -0.5)

@@ -50,8 +50,9 @@ def as_table(problem: MDP, policy: PolicyLike) -> Any:
     if is_traced((rows, problem.mask)):
         return jnp.where(jnp.asarray(problem.idle)[:, None], problem.mask, rows)
     rows, mask = np.array(rows, np.float64), np.asarray(problem.mask)
-    # It does not matter what a policy says where the episode is over.
-    unsaid = np.asarray(problem.idle) | (np.asarray(problem.terminal) & ~rows.any(1))
+    # A policy need say nothing where the episode is over, or nothing more can be earned.
+    over = np.asarray(problem.terminal) | ~np.asarray(problem.earning)
+    unsaid = np.asarray(problem.idle) | (over & ~rows.any(1))
     rows[unsaid] = mask[unsaid] / mask[unsaid].sum(1, keepdims=True)
     return _normalised(rows, mask, problem.states)
 

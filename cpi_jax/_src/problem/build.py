@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import scipy.sparse
-import scipy.sparse.csgraph
 
 from cpi_jax._src.base.errors import InputError, check_number
 from cpi_jax._src.problem.alias import build_alias, build_single_alias, padded_widths
+from cpi_jax._src.problem.graphs import reaching
 from cpi_jax._src.problem.simulator import MAX_MAGNITUDE
-from cpi_jax._src.problem.table import Label, Labels, TabularMDP, state_distribution
+from cpi_jax._src.problem.table import NEGLIGIBLE, Label, Labels, TabularMDP, state_distribution
 
 MAX_OUTCOMES = 60_000_000
 MAX_PAIRS = 100_000_000
@@ -34,6 +33,11 @@ class Outcomes:
     def __getitem__(self, index: np.ndarray) -> "Outcomes":
         return Outcomes(*(column[index] for column in vars(self).values()))
 
+    def absorbing(self, num_states: int) -> np.ndarray:
+        """The states that are never left and pay nothing."""
+        resting = (self.next_state == self.state) & (self.reward == 0)
+        return np.bincount(self.state[~resting], minlength=num_states) == 0
+
 
 def tabular(
     state: Any,
@@ -46,6 +50,7 @@ def tabular(
     discount: float,
     start: Any = None,
     restart: Any = None,
+    costs: bool = False,
 ) -> TabularMDP:
     """A table from parallel sequences with one entry per outcome.
 
@@ -58,7 +63,16 @@ def tabular(
         discount: γ.
         start, restart: weights in the order of the sorted states. Default: uniform over the
             states that are not terminal.
+        costs: `reward` holds costs, to be minimised.
     """
+    listed = labelled_outcomes(state, action, next_state, probability, reward, terminated)
+    return build_table(*listed, discount, start=start, restart=restart, costs=costs)
+
+
+def labelled_outcomes(
+    state: Any, action: Any, next_state: Any, probability: Any, reward: Any, terminated: Any
+) -> tuple[Outcomes, list[Label], list[Label]]:
+    """The outcomes, and the sorted states and actions."""
     try:
         numbers = np.asarray(probability, np.float64), np.asarray(reward, np.float64)
         columns = np.broadcast_arrays(state, action, next_state, *numbers, terminated)
@@ -67,14 +81,18 @@ def tabular(
             f"The columns must have one length, and probabilities and rewards must be numbers: "
             f"{error}"
         ) from None
+    check_size(0, columns[0].size)
     state, action, next_state, probability, reward, terminated = (c.ravel() for c in columns)
     if not np.isin(terminated, (0, 1)).all():
         raise InputError("terminated must be True or False for every outcome.")
+    for labels in (state, action, next_state):
+        if labels.dtype.kind not in "biufUO":
+            raise InputError(f"Labels must be numbers or names, not {labels.dtype}.")
     states, positions = _index_labels("state", np.concatenate([state, next_state]))
     actions, action = _index_labels("action", action)
     state, next_state = np.split(positions, 2)
     outcomes = Outcomes(state, action, next_state, probability, reward, terminated.astype(bool))
-    return build_table(outcomes, states, actions, discount, start=start, restart=restart)
+    return outcomes, states, actions
 
 
 def check_size(pairs: int, outcomes: int) -> None:
@@ -94,6 +112,7 @@ def build_table(
     start: Any = None,
     restart: Any = None,
     terminal: np.ndarray | None = None,
+    costs: bool = False,
     locate: Callable[[int], str] = "outcome {}".format,
 ) -> TabularMDP:
     """Check `outcomes` and lay them out. `locate` names an outcome's place in its source."""
@@ -102,13 +121,11 @@ def build_table(
         raise InputError("The model has no transitions.")
     num_states, num_actions = len(states), len(actions)
     check_size(num_states * num_actions, len(outcomes.state) + num_states)
-    outcomes = _validated(outcomes, states, actions, locate)
+    outcomes = _validated(outcomes, states, actions, costs, locate)
 
     idle = np.bincount(outcomes.state, minlength=num_states) == 0
-    resting = (outcomes.next_state == outcomes.state) & (outcomes.reward == 0)
-    absorbing = np.bincount(outcomes.state[~resting], minlength=num_states) == 0
-    if terminal is None:
-        terminal = absorbing & (np.bincount(outcomes.state, ~outcomes.terminated, num_states) == 0)
+    absorbing = outcomes.absorbing(num_states)
+    terminal = usual_terminal(outcomes, num_states) if terminal is None else terminal | idle
     uniform = np.ones(num_states) if terminal.all() else ~terminal
     start = state_distribution("start", uniform if start is None else start, num_states)
     restart = state_distribution("restart", uniform if restart is None else restart, num_states)
@@ -118,7 +135,8 @@ def build_table(
     outcomes = dataclasses.replace(
         outcomes, terminated=outcomes.terminated | absorbing[outcomes.next_state]
     )
-    final = outcomes.terminated | ~_can_earn(outcomes, num_states)[outcomes.next_state]
+    earning = _can_earn(outcomes, num_states)
+    final = outcomes.terminated | ~earning[outcomes.next_state]
     return TabularMDP(
         discount=discount,
         labels=Labels(states, actions),
@@ -128,6 +146,8 @@ def build_table(
         restarts=build_single_alias(restart),
         terminal=terminal,
         idle=idle,
+        earning=earning,
+        costs=bool(costs),
         features=None,
         lasting_rewards=_span(outcomes.reward[~final], empty=(0.0, 0.0)),
         final_rewards=_span(np.append(outcomes.reward[final], [0.0] * int(final.any()))),
@@ -135,14 +155,10 @@ def build_table(
     )
 
 
-def reaching(targets: np.ndarray, source: np.ndarray, destination: np.ndarray) -> np.ndarray:
-    """Which states have a path to a target, along the edges from `source` to `destination`."""
-    size = len(targets)
-    seeds = np.flatnonzero(targets)
-    edges = np.append(destination, np.full(len(seeds), size)), np.append(source, seeds)
-    graph = scipy.sparse.csr_array((np.ones(len(edges[0]), bool), edges), (size + 1, size + 1))
-    found = scipy.sparse.csgraph.breadth_first_order(graph, size, return_predecessors=False)
-    return np.bincount(found, minlength=size + 1)[:size] > 0
+def usual_terminal(outcomes: Outcomes, num_states: int) -> np.ndarray:
+    """The states with no outcomes, or only ones that end the episode in place, for nothing."""
+    going_on = np.bincount(outcomes.state[~outcomes.terminated], minlength=num_states) > 0
+    return outcomes.absorbing(num_states) & ~going_on
 
 
 def _index_labels(name: str, labels: np.ndarray) -> tuple[list[Label], np.ndarray]:
@@ -159,10 +175,12 @@ def _validated(
     outcomes: Outcomes,
     states: Sequence[Label],
     actions: Sequence[Label],
+    costs: bool,
     locate: Callable[[int], str],
 ) -> Outcomes:
     """The outcomes that can happen, with each state and action's probabilities summing to 1."""
-    probability, reward = outcomes.probability, outcomes.reward
+    probability, paid = outcomes.probability, outcomes.reward
+    noun, reward = ("cost", 0 - paid) if costs else ("reward", paid)
 
     def place(index: int) -> str:
         state, action = states[outcomes.state[index]], actions[outcomes.action[index]]
@@ -173,17 +191,19 @@ def _validated(
             index = int(bad.argmax())
             raise InputError(f"{place(index)}: {complaint.format(values[index])}.")
 
+    refuse(np.isnan(probability), probability, "the probability is {} or missing")
+    refuse(np.isnan(paid), paid, f"the {noun} is {{}} or missing")
     sound = (probability >= 0) & (probability < np.inf)
     refuse(~sound, probability, "the probability is {:g}; it must be from 0 to 1")
     sound = (np.abs(reward) <= MAX_MAGNITUDE) | np.isneginf(reward)
-    refuse(~sound, reward, f"the reward is {{:g}}; it must be within ±{MAX_MAGNITUDE:g}")
+    refuse(~sound, paid, f"the {noun} is {{:g}}; it must be within ±{MAX_MAGNITUDE:g}")
 
     pair = outcomes.state.astype(np.int64) * len(actions) + outcomes.action
     total = np.bincount(pair, probability)[pair]
     forbidding = np.isneginf(reward) & ((probability > 0) | (total == 0))
     allowed = np.bincount(pair, forbidding)[pair] == 0
     has_action = np.bincount(outcomes.state, allowed)[outcomes.state] > 0
-    refuse(~has_action, reward, "every action of this state has reward -inf")
+    refuse(~has_action, paid, f"every action of this state has an infinite {noun}")
     error = np.abs(total - 1) * allowed
     refuse(error > SUM_TOLERANCE, total, "the probabilities sum to {:.6g}, not 1")
     if error.max() > FLOAT32_ROUNDING:
@@ -194,8 +214,9 @@ def _validated(
             stacklevel=2,
         )
     possible = allowed & (probability > 0)
-    scaled = np.divide(probability, total, out=np.zeros(len(total)), where=possible)
-    return dataclasses.replace(outcomes, probability=scaled)[possible]
+    scaled = probability / np.where(error > NEGLIGIBLE, total, 1)
+    outcomes = dataclasses.replace(outcomes, probability=scaled, reward=reward)
+    return outcomes if possible.all() else outcomes[possible]
 
 
 def _with_rests(outcomes: Outcomes, idle: np.ndarray) -> Outcomes:

@@ -134,7 +134,8 @@ class MDP(Pytree, abc.ABC, kw_only=True):
             raise InputError(
                 f"Sampling needs a discount of at most {MAX_SAMPLED_DISCOUNT}, not "
                 f"{self.discount}. Train with a discount such as 0.999, then evaluate at "
-                "discount 1 with a horizon."
+                "discount 1: exactly on a table, and otherwise with a horizon. A table can also be "
+                "solved at discount 1 by the exact method."
             )
 
 

@@ -15,6 +15,8 @@ from cpi_jax._src.problem.mdp import MDP, ROUNDING, View, discounted_steps
 
 Label = int | float | str
 
+NEGLIGIBLE = 4e-15  # A sum this close to 1 is left alone, so that saving and loading change no bit.
+
 
 class Labels:
     """The user's names for states and actions, hashed once so that `jit` compares them fast."""
@@ -41,9 +43,12 @@ class TabularMDP(MDP, kw_only=True):
         start, restart: `[states]`, the distribution D, and μ before any share of D is mixed in.
         terminal: `[states]`, where an episode is over.
         features: `[states, n]`, what function approximators see, or None for the state itself.
+        costs: the table was given in costs. `reward` holds their negatives, and reports turn those
+            back.
     """
 
     labels: Labels = static()
+    costs: bool = static()
     mask: np.ndarray
     start: np.ndarray
     restart: np.ndarray
@@ -57,6 +62,7 @@ class TabularMDP(MDP, kw_only=True):
     probability: np.ndarray
     reward: np.ndarray
     idle: np.ndarray
+    earning: np.ndarray  # The states from which some reward other than 0 can follow.
 
     outcomes: AliasTable
     starts: AliasTable
@@ -180,4 +186,4 @@ def state_distribution(name: str, weights: Any, num_states: int) -> np.ndarray:
         raise InputError(f"{name} needs {num_states} weights, one per state, not {weights.shape}.")
     if not ((weights >= 0).all() and 0 < weights.sum() < np.inf):
         raise InputError(f"{name} weights must be finite, non-negative and not all zero.")
-    return weights / weights.sum()
+    return weights if abs(weights.sum() - 1) <= NEGLIGIBLE else weights / weights.sum()

@@ -49,13 +49,14 @@ class Checkpoint:
         """The run and its returns as last written, or `fresh` if nothing was."""
         if not self._path.exists():
             return fresh, []
-        leaves, structure = jax.tree.flatten(fresh)
+        leaves = jax.tree.leaves(fresh)
         try:
             arrays = read_archive(self._path)
             record = json.loads(str(arrays["record"]))
             self._check(record)
             saved = [_shaped_like(leaf, arrays[str(place)]) for place, leaf in enumerate(leaves)]
-            return placed(structure.unflatten(saved)), list(map(float, record["returns"]))
+            run = jax.tree.unflatten(jax.tree.structure(fresh), saved)
+            return placed(run), list(map(float, record["returns"]))
         except InputError:
             raise
         except (LookupError, TypeError, ValueError) as error:
@@ -97,7 +98,7 @@ def _is_key(leaf: jax.Array) -> bool:
     return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _shaped_like(leaf: jax.Array, saved: np.ndarray) -> Any:
+def _shaped_like(leaf: jax.Array, saved: Any) -> Any:
     found = jax.random.wrap_key_data(saved, impl="threefry2x32") if _is_key(leaf) else saved
     if (found.shape, found.dtype) != (leaf.shape, leaf.dtype):
         raise ValueError("an array has the wrong shape")

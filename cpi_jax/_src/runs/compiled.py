@@ -61,5 +61,5 @@ def key_of(seed: Any) -> jax.Array:
     return jax.random.wrap_key_data(words_of(seed), impl="threefry2x32")
 
 
-def words_of(seed: Any) -> np.ndarray:
+def words_of(seed: Any) -> Any:
     return np.array(divmod(check_count("seed", seed, 0, 2**64 - 1), 2**32), np.uint32)

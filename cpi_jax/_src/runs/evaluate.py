@@ -8,10 +8,11 @@ import numpy as np
 from cpi_jax._src.exact import solver
 from cpi_jax._src.policies.coerce import PolicyLike, as_policy, as_table
 from cpi_jax._src.policies.policy import Policy, fingerprint
+from cpi_jax._src.policies.schedule import Schedule
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
 from cpi_jax._src.runs.compiled import compiled, key_of, placed
-from cpi_jax._src.runs.result import Evaluation
+from cpi_jax._src.runs.result import Evaluation, in_units, objective_of
 from cpi_jax._src.sampling.estimators import (
     Estimate,
     check_horizon,
@@ -55,7 +56,7 @@ def evaluate(
 
     policies = [as_policy(problem, each) for each in policies]
     horizon = check_horizon(problem, horizon)
-    fields: dict[str, Any] = {"evaluation_steps": 0}
+    fields: dict[str, Any] = {"evaluation_steps": 0, "objective": objective_of(problem)}
     # Each distribution gives one interval for the return, and one for the gain if there is one.
     share = delta / (2 * len(policies))
     for index, (name, source) in enumerate(_sources(problem).items()):
@@ -67,6 +68,8 @@ def evaluate(
             {"return": 0} if baseline is None else {"return": 1, "gain": 2}
         ).items():
             value, low, high = map(float, jax.tree.leaves(found[row]))
+            if quantity == "return":
+                value, (low, high) = in_units(problem, value), in_units(problem, (low, high))
             fields |= {f"{name}_{quantity}": value, f"{name}_{quantity}_interval": (low, high)}
     return Evaluation(**fields)
 
@@ -91,18 +94,25 @@ def _sample(
 
 
 def _exactly(table: TabularMDP, policies: list[PolicyLike], horizon: int | None) -> Evaluation:
-    rows = [as_table(table, policy) for policy in policies]
-    values = [solver.values(table, each, horizon=horizon) for each in rows]
+    if horizon is None:  # A baseline is judged over the same steps as a schedule.
+        horizon = min((len(p.actions) for p in policies if isinstance(p, Schedule)), default=None)
+    policies = [p if isinstance(p, Schedule) else as_table(table, p) for p in policies]
+    values = [solver.values(table, each, horizon=horizon) for each in policies]
     fields: dict[str, Any] = {}
     for name, source in _sources(table).items():
         weights = source.restart_distribution()
-        fields[f"{name}_return"] = float(weights @ values[-1])
+        fields[f"{name}_return"] = in_units(table, float(weights @ values[-1]))
         if len(values) == 2:
             fields[f"{name}_gain"] = float(weights @ (values[1] - values[0]))
+    if isinstance(rows := policies[-1], Schedule):
+        fields["schedule"] = np.asarray(rows.actions)
+        rows = 1.0 * (fields["schedule"][0, :, None] == np.arange(table.num_actions))
     return Evaluation(
         **fields,
+        objective=objective_of(table),
         states=table.states,
         actions=table.actions,
-        probabilities=np.where(table.idle[:, None], 0, rows[-1]),
-        values=values[-1],
+        probabilities=np.where(table.idle[:, None], 0, rows),
+        values=in_units(table, values[-1]),
+        terminal_states=tuple(table.states[place] for place in np.flatnonzero(table.idle)),
     )

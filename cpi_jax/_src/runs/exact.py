@@ -3,8 +3,10 @@
 import dataclasses
 from typing import ClassVar
 
+from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.exact import solver
 from cpi_jax._src.policies.coerce import PolicyLike, as_policy
+from cpi_jax._src.policies.schedule import Schedule
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import require_table
 from cpi_jax._src.runs.evaluate import evaluate
@@ -14,26 +16,35 @@ from cpi_jax._src.runs.result import Result
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Exact:
-    """The optimum of a table, by policy iteration. See `exact.optimum` for the options."""
+    """The optimum of a table, with an error bound. See `exact.optimum` for the options."""
 
     name: ClassVar[str] = "exact"
     tolerance: float | None = None
+    horizon: int | None = None
     max_iterations: int = 10_000
 
 
 def solve_exactly(problem: MDP, method: Exact, init: PolicyLike) -> Result:
     problem = require_table(problem, "The exact method")
-    best = solver.optimum(problem, tolerance=method.tolerance, max_iterations=method.max_iterations)
+    best = solver.optimum(problem, **vars(method))
+    policy = best.schedule or as_policy(problem, best.policy)
+    report = evaluate(problem, policy, horizon=method.horizon)
     notes: tuple[str, ...] = (
         () if best.converged else (f"Not converged: values may be off by {best.error_bound:.3g}.",)
     )
     if problem.features is not None:
         notes += ("This optimum acts on the state, which the model hides behind features.",)
+    if init is not None:
+        first = init if isinstance(init, Schedule) else as_policy(problem, init)
+        try:
+            report = evaluate(problem, policy, baseline=first, horizon=method.horizon)
+        except InputError as error:  # At discount 1, the first policy may never end.
+            notes += (f"There is no gain over the first policy to report. {error}",)
     unfinished = "iterations" if best.iterations == method.max_iterations else "stalled"
     return Result(
-        **vars(evaluate(problem, best.policy, baseline=init)),
+        **vars(report),
         method=method.name,
-        policy=as_policy(problem, best.policy),
+        policy=policy,
         stop_reason="converged" if best.converged else unfinished,
         simulator_steps=0,
         certificate=None,

@@ -16,6 +16,7 @@ from cpi_jax._src.policies.function import FunctionPolicy, UniformPolicy
 from cpi_jax._src.policies.mixture import Mixture
 from cpi_jax._src.policies.networks import MLP, Greedy, Network, Scored, Softmax
 from cpi_jax._src.policies.policy import Policy
+from cpi_jax._src.policies.schedule import Schedule
 from cpi_jax._src.policies.table import TablePolicy
 
 Node = dict[str, Any]
@@ -40,6 +41,8 @@ class Encoder:
         match policy:
             case TablePolicy():
                 return {"kind": "table", "table": self._array(policy.table)}
+            case Schedule():
+                return {"kind": "schedule", "actions": self._array(policy.actions), **actions}
             case UniformPolicy():
                 return {"kind": "uniform", **actions}
             case FunctionPolicy():
@@ -121,6 +124,8 @@ class Decoder:
         match node["kind"]:
             case "table":
                 return TablePolicy(self._arrays[node["table"]])  # type: ignore[arg-type]
+            case "schedule":
+                return Schedule(self._arrays[node["actions"]], node["num_actions"])
             case "uniform":
                 return UniformPolicy(node["num_actions"])
             case "function":

@@ -13,7 +13,15 @@ from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
 from cpi_jax._src.runs.evaluate import evaluate
-from cpi_jax._src.runs.result import Certificate, Evaluation, Result, Update, plain
+from cpi_jax._src.runs.result import (
+    Certificate,
+    Evaluation,
+    Result,
+    Update,
+    in_units,
+    objective_of,
+    plain,
+)
 
 
 def result_of(
@@ -39,7 +47,7 @@ def result_of(
     history = tuple(
         Update(
             simulator_steps=int(spent),
-            restart_return=float(returns[index]),
+            restart_return=in_units(problem, float(returns[index])),
             alpha=_finite(alpha),
             gain_at_least=_finite(gain),
         )
@@ -92,7 +100,8 @@ def _certificate(problem: MDP, run: Run) -> Certificate | None:
         start_loss_at_most=_finite(float(str(run.certificate.start_loss_at_most))),
         updates=int(run.updates),
         restart=_describe_restart(problem),
-        return_range=(low, high),
+        return_range=in_units(problem, (low, high)),
+        objective=objective_of(problem),
     )
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from cpi_jax._src.policies.policy import Policy
-from cpi_jax._src.problem.table import Label
+from cpi_jax._src.problem.mdp import MDP
+from cpi_jax._src.problem.table import Label, TabularMDP
 
 Interval = tuple[float, float]
 
@@ -32,10 +33,16 @@ class Certificate:
     updates: int
     restart: str
     return_range: Interval
+    objective: str = "reward"
 
     def __str__(self) -> str:
+        noun, better, worse = (
+            ("cost", "lowered", "rose")
+            if self.objective == "cost"
+            else ("return", "raised", "fell")
+        )
         claims = [
-            "every update raised the return from the restart distribution, in all by at least "
+            f"every update {better} the {noun} from the restart distribution, in all by at least "
             + rounded(self.gain_at_least, down=True)
             if self.updates
             else "no update was made: the policy is the first policy"
@@ -43,7 +50,7 @@ class Certificate:
         if self.start_loss_at_most is not None:
             loss = rounded(self.start_loss_at_most, down=False)
             claims.append(
-                f"the return from the start distribution fell by less than {loss}, if at all"
+                f"the {noun} from the start distribution {worse} by less than {loss}, if at all"
             )
         if self.first_order_gain_at_most is not None:
             slope = rounded(self.first_order_gain_at_most, down=False)
@@ -58,7 +65,7 @@ class Certificate:
                 *(f"  - {claim}" for claim in claims),
                 f"The restart distribution is {self.restart}.",
                 "This assumes that the simulator is true to the real system, that its states can "
-                f"be copied, and that every return lies in [{low:.6g}, {high:.6g}].",
+                f"be copied, and that every {noun} lies in [{low:.6g}, {high:.6g}].",
             ]
         )
 
@@ -80,9 +87,14 @@ class Evaluation:
     A value is exact if its interval is None.
 
     Attributes:
+        objective: "reward", or "cost" for a table of costs. Returns and values are then expected
+            costs, and a gain is a fall in cost.
         evaluation_steps: simulator steps that went into these figures.
         states, actions, probabilities, values: on a table, its labels, the policy as a
             `[states, actions]` array, and the exact value of each state.
+        terminal_states: on a table, the states that have no actions.
+        schedule: for a policy over a horizon, `[steps, states]`, the position of each action.
+            `probabilities` is then its first step.
     """
 
     start_return: float
@@ -94,10 +106,13 @@ class Evaluation:
     start_gain_interval: Interval | None = None
     restart_gain_interval: Interval | None = None
     evaluation_steps: int = 0
+    objective: str = "reward"
     states: tuple[Label, ...] | None = dataclasses.field(default=None, repr=False)
     actions: tuple[Label, ...] | None = dataclasses.field(default=None, repr=False)
     probabilities: np.ndarray | None = dataclasses.field(default=None, repr=False)
     values: np.ndarray | None = dataclasses.field(default=None, repr=False)
+    terminal_states: tuple[Label, ...] | None = dataclasses.field(default=None, repr=False)
+    schedule: np.ndarray | None = dataclasses.field(default=None, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON types, as `--json` prints them."""
@@ -150,6 +165,17 @@ class Result(Evaluation):
             return fields | {"certificate": None}
         fields["certificate"]["statement"] = str(self.certificate)
         return fields
+
+
+def in_units(problem: MDP, value: Any) -> Any:
+    """A return, or a range of returns, as the user counts: negated on a table of costs."""
+    if objective_of(problem) == "reward":
+        return value
+    return (0 - value[1], 0 - value[0]) if isinstance(value, tuple) else 0 - value
+
+
+def objective_of(problem: MDP) -> str:
+    return "cost" if isinstance(problem, TabularMDP) and problem.costs else "reward"
 
 
 def plain(value: Any) -> Any:

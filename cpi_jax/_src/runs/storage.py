@@ -14,11 +14,12 @@ import numpy as np
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.formats.archives import read_archive
 from cpi_jax._src.formats.files import make_folder, write_atomically
+from cpi_jax._src.formats.state_tables import write_policy, write_schedule
 from cpi_jax._src.runs.policy_codec import Decoder, Encoder
 from cpi_jax._src.runs.result import Certificate, Result, Update
 
 FORMAT, VERSION = "cpi-jax run", 1
-RECORD, ARRAYS = "run.json", "policy.npz"
+RECORD, ARRAYS, TABLE = "run.json", "policy.npz", "policy.csv"
 
 
 def save(result: Result, directory: str | os.PathLike[str]) -> None:
@@ -30,6 +31,12 @@ def write_run(result: Result, directory: Path) -> None:
     """`save`, over any run that is there."""
     files = encoded(result)
     (directory / RECORD).unlink(missing_ok=True)
+    if result.states and result.actions and result.probabilities is not None:
+        where = directory / TABLE, result.states, result.actions
+        if result.schedule is None:
+            write_policy(*where, result.probabilities)
+        else:
+            write_schedule(*where, result.schedule, result.probabilities.any(1))
     for name, content in files.items():
         write_atomically(directory / name, content)
 
@@ -105,8 +112,11 @@ def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
 
 def prepare(directory: str | os.PathLike[str]) -> Path:
     """Make the folder, and check that a run can be saved in it."""
-    if (Path(directory) / RECORD).exists():
-        raise InputError(f"{directory} already holds a run. Choose another folder, or remove it.")
+    for name, what in {RECORD: "a run", "manifest.json": "a sweep"}.items():
+        if (Path(directory) / name).exists():
+            raise InputError(f"{directory} already holds {what}. Choose another folder.")
+    if (Path(directory) / TABLE).exists():
+        raise InputError(f"Saving in {directory} would replace its {TABLE}. Choose another folder.")
     return make_folder(directory)
 
 
@@ -121,4 +131,6 @@ def _result(saved: dict[str, Any], policy: Any) -> Result:
     if "policy" in saved:
         fields["probabilities"] = np.array(saved["policy"], np.float64)
         fields["values"] = np.array(saved["values"], np.float64)
+    if "schedule" in saved:
+        fields["schedule"] = np.array(saved["schedule"], np.int64)
     return rebuilt(Result, fields)

@@ -84,8 +84,8 @@ def sample_trajectories(
         return Walkers(successor, terminated | cut), (state, action, reward, successor, terminated)
 
     moved, steps = jax.lax.scan(step, walkers, (noises, restarts, cuts))
-    taken = Trajectories(*steps, last=steps[-1] | cuts)
-    faults = jax.vmap(jax.vmap(lambda s, a, r: problem.faults(problem.view(s), a, r)))(*steps[:3])
-    faults = 0 if faults is None else union(jnp.where(index < lanes, faults, 0).ravel())
+    taken = Trajectories._make([*steps, steps[-1] | cuts])
+    raised = jax.vmap(jax.vmap(lambda s, a, r: problem.faults(problem.view(s), a, r)))(*steps[:3])
+    faults = 0 if raised is None else union(jnp.where(index < lanes, raised, 0).ravel())
     walkers = select(index < lanes, moved, walkers)
     return taken, lanes, walkers, meter.charged(lanes * length, faults)

@@ -79,9 +79,8 @@ def _train(
         (column[0], None) if common else (None, np.stack(column)[source])
         for column, common in zip(columns, shared, strict=True)
     ]
-    common, own = (
-        jax.tree.structure(inputs[0]).unflatten(part) for part in zip(*leaves, strict=True)
-    )
+    structure = jax.tree.structure(inputs[0])
+    common, own = (jax.tree.unflatten(structure, part) for part in zip(*leaves, strict=True))
     seeds = np.stack([words_of(run.seed) for run in runs])[source]
     counts = np.bincount(order % devices, minlength=devices)
     ends = jax.device_get(jax.block_until_ready(program(layout)(common, own, seeds, counts)))

@@ -59,7 +59,7 @@ def summary(runs: pd.DataFrame) -> pd.DataFrame:
             "largest_loss": own["largest_loss"].max(),
         }
 
-    return pd.DataFrame(row(*names, own) for names, own in grouped(runs, "problem", "variant"))
+    return pd.DataFrame(row(p, v, own) for (p, v), own in grouped(runs, "problem", "variant"))
 
 
 def improvements(runs: pd.DataFrame) -> pd.DataFrame:
@@ -95,7 +95,8 @@ def _scores(task: pd.DataFrame) -> pd.Series:
     """On a simulator, 0 is the first policy and 1 the best run. A failure gets the worst score."""
     scores = task["score"]
     if scores.isna().all():
-        gains = task["start_return"] - (task["start_return"] - task["start_gain"]).mean()
+        returns = task["start_return"] * np.where(task["objective"] == "cost", -1, 1)
+        gains = returns - (returns - task["start_gain"].fillna(0)).mean()
         scores = gains / (gains.max() if gains.max() > 0 else gains.abs().max() or 1)
     return scores.fillna(np.fmin(scores.min(), 0))
 

@@ -45,7 +45,7 @@ def _exactly(table: TabularMDP, policy: Policy, before: Any) -> tuple[Point, Any
     # Lemma 6.1 resolves a small gain far better than the difference of two returns does.
     shift = found.live_occupancy[:, None] / (1 - table.discount) * (rows - old_rows)
     gain = (shift * old_advantages).sum()
-    error = ROUNDING * abs(found.values).max() * abs(shift).sum()
+    error = ROUNDING * abs(found.values).max() * (1 + abs(shift).sum())
     return Point(found.start_return, found.restart_return, gain, error), now
 
 

@@ -105,7 +105,11 @@ def opened(
     except filelock.Timeout:
         raise InputError(f"Another process is writing the sweep in {path}.") from None
     try:
-        plan = {"spec": spec.written, "tasks": digests, "runs": [run.axes for run in spec.runs]}
+        plan: dict[str, Any] = {
+            "spec": spec.written,
+            "tasks": digests,
+            "runs": [run.axes for run in spec.runs],
+        }
         plan, manifest = _continuing(path, plan)
         for stale in path.glob(".*.partial"):
             stale.unlink()

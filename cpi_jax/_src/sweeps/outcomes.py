@@ -15,7 +15,7 @@ from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
 from cpi_jax._src.runs.exact import solve_exactly
 from cpi_jax._src.runs.report import result_of
-from cpi_jax._src.runs.result import Result, plain
+from cpi_jax._src.runs.result import Result, in_units, plain
 from cpi_jax._src.runs.storage import encoded
 from cpi_jax._src.sweeps.curves import Point
 from cpi_jax._src.sweeps.sources import TABLES_KEPT, Inputs, Sources
@@ -31,8 +31,8 @@ class Outcome(NamedTuple):
 
 def of_run(spec: RunSpec, inputs: Inputs, end: tuple[Run, Point]) -> Outcome:
     (run, curve), problem = end, inputs.problem
-    points = Point(*(np.float64(column[: int(run.updates) + 1]) for column in curve))
-    facts = {"discount": problem.discount, "budget": int(inputs.budget)}
+    points = jax.tree.map(lambda column: np.float64(column[: int(run.updates) + 1]), curve)
+    facts: dict[str, Any] = {"discount": problem.discount, "budget": int(inputs.budget)}
     try:
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(run.policy)):
             raise InputError("The policy's parameters became NaN or infinite.")
@@ -46,7 +46,7 @@ def of_run(spec: RunSpec, inputs: Inputs, end: tuple[Run, Point]) -> Outcome:
 
 def of_exact(spec: RunSpec, sources: Sources) -> Outcome:
     problem, first = sources.problem(spec.task)
-    facts = {"discount": problem.discount}
+    facts: dict[str, Any] = {"discount": problem.discount}
     try:
         result = solve_exactly(problem, spec.method.algorithm, first)
         return _of_result(spec, problem, result, facts, None)
@@ -64,8 +64,8 @@ def _of_result(
     spec: RunSpec, problem: MDP, result: Result, facts: dict[str, Any], points: Point | None
 ) -> Outcome:
     result.settings.update(model=spec.task.model, restart=spec.task.restart, run_id=spec.id)
-    row = facts | {"updates": len(result.history), "score": _score(problem, result.start_return)}
-    for name in ("stop_reason", "simulator_steps", "start_gain", "restart_gain"):
+    row = facts | {"updates": len(result.history), "score": _score(problem, result)}
+    for name in ("stop_reason", "simulator_steps", "start_gain", "restart_gain", "objective"):
         row[name] = getattr(result, name)
     for name in ("start_return", "restart_return"):
         low, high = getattr(result, f"{name}_interval") or (None, None)
@@ -80,8 +80,8 @@ def _of_result(
         curve = {
             "update": range(len(points.gain)),
             "simulator_steps": [0, *(update.simulator_steps for update in result.history)],
-            "start_return": points.start_return,
-            "restart_return": points.restart_return,
+            "start_return": in_units(problem, points.start_return),
+            "restart_return": in_units(problem, points.restart_return),
             "gain": [None, *points.gain[1:]],
             "gain_error": [None, *points.gain_error[1:]],
             "alpha": [None, *(update.alpha for update in result.history)],
@@ -91,13 +91,13 @@ def _of_result(
     return Outcome(spec.id, encoded(result) | {ROW: _json(record)})
 
 
-def _score(problem: MDP, start_return: float) -> float | None:
+def _score(problem: MDP, result: Result) -> float | None:
     """On a table: 0 for the uniform policy and 1 for an optimal one, from the start."""
-    if not isinstance(problem, TabularMDP) or problem.discount == 1:
+    if not isinstance(problem, TabularMDP) or problem.discount == 1 or result.schedule is not None:
         return None
     uniform, best = _landmarks(problem)
     scale = max(best - uniform, 1e-6 * abs(best), 1e-300)  # All policies may be equally good.
-    return 1 - (best - start_return) / scale
+    return 1 - (best - in_units(problem, result.start_return)) / scale
 
 
 @functools.lru_cache(TABLES_KEPT)

@@ -145,7 +145,7 @@ def _shape(inputs: Inputs, width: int | None) -> Shape:
 
 def _hash(leaf: Any) -> bytes | None:
     """None for a scalar: to share those would save nothing, and new values would recompile."""
-    return hashlib.sha256(np.ascontiguousarray(leaf)).digest() if np.ndim(leaf) else None
+    return hashlib.sha256(np.asarray(leaf).tobytes()).digest() if np.ndim(leaf) else None
 
 
 def _bytes(tree: Any) -> int:

@@ -56,7 +56,7 @@ class Progress(NamedTuple):
 class _Places(NamedTuple):
     # [1, width], as `run_jobs` wants them.
     running: jax.Array
-    index: jax.Array
+    place: jax.Array
     progress: Progress
 
 

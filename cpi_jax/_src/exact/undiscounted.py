@@ -1,0 +1,113 @@
+"""Values at discount 1, where a policy must end the episode or stop earning."""
+
+from typing import NoReturn
+
+import numpy as np
+import scipy.sparse
+
+from cpi_jax._src.base.errors import InputError
+from cpi_jax._src.exact.discounted import Solution, rounding_of, usual_tolerance
+from cpi_jax._src.exact.linear import Matrices, Sparse, solve_chain
+from cpi_jax._src.problem.graphs import distances_to, reaching
+from cpi_jax._src.problem.table import TabularMDP
+
+ADVICE = "Use a discount below 1, or a horizon."
+LONGEST_EPISODE = 1e10  # In expected steps. Beyond this, float64 leaves too few digits.
+
+
+def values(table: TabularMDP, rows: np.ndarray) -> np.ndarray:
+    model = Matrices.of(table)
+    moves, rewards = model.under(rows)
+    edges = moves.nonzero()
+    done = ~reaching(rewards != 0, *edges)
+    endless = ~reaching(done | (model.ending & (rows > 0)).any(1), *edges)
+    if endless.any():
+        _refuse(table, endless, "the policy never ends, so its return has no finite limit")
+    return _solve(table, moves, rewards, done)[0]
+
+
+def optimum(table: TabularMDP, max_iterations: int) -> Solution:
+    """Policy iteration from a policy that ends.
+
+    A state from which one can earn nothing for ever has a further action, `rest`, that ends for
+    nothing. A strict improvement can then make a policy endless only by a loop that gains.
+    """
+    model, states, rest = Matrices.of(table), np.arange(table.num_states), table.num_actions
+    resting = _resting_actions(model)
+    can_rest = np.count_nonzero(resting, axis=1) > 0
+    actions, settled, total = _towards_the_end(table, model, can_rest), False, -np.inf
+    for iteration in range(1, max_iterations + 1):
+        moves, rewards = model.following(actions % rest)
+        found, steps = _solve(table, moves, rewards, actions == rest)
+        q = np.column_stack([model.action_values(found), np.where(can_rest, 0, -np.inf)])
+        scale, gain = abs(found).max(), q.max(1) - q[states, actions]
+        noise = rounding_of(scale) + abs(q[states, actions] - found).max()
+        proposal = np.where(gain > noise, q.argmax(1), actions)
+        while (endless := _endless(model, proposal)).any():
+            if (gain[endless & (proposal != actions)] > 4 * noise * steps).any():
+                _refuse(table, endless, "a policy can gain for ever: the return is unbounded")
+            proposal = np.where(endless, actions, proposal)
+        settled, total = np.array_equal(proposal, actions) or found.sum() <= total, found.sum()
+        if settled or iteration == max_iterations:
+            break
+        actions = proposal
+    at_rest = can_rest & ((actions == rest) | (found <= noise * steps))
+    error = (gain.max() + noise) * steps if settled else np.inf
+    actions = np.where(at_rest, resting.argmax(1), actions)
+    return Solution(actions, found, error, usual_tolerance(scale, 8 * steps), iteration)
+
+
+def _solve(
+    table: TabularMDP, moves: Sparse, rewards: np.ndarray, done: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """The values if episodes end in the `done` states, and the longest expected episode."""
+    moves = scipy.sparse.diags_array(1.0 * ~done, format="csr") @ moves
+    try:
+        steps = solve_chain(moves, np.ones(len(done)))
+    except (RuntimeError, np.linalg.LinAlgError):  # Singular in float64.
+        steps = np.where(done, 1, np.inf)
+    if (lost := ~((steps > 0.5) & (steps < LONGEST_EPISODE))).any():
+        _refuse(table, lost, f"episodes last over {LONGEST_EPISODE:g} steps, too long for float64")
+    return solve_chain(moves, np.where(done, 0, rewards)), steps.max()
+
+
+def _resting_actions(model: Matrices) -> np.ndarray:
+    """`[states, actions]`: those that pay nothing, and lead only to states with such an action."""
+    resting, into = model.rewards == 0, model.moves.T.tocsr()
+    left = resting.sum(1)
+    lost = np.flatnonzero(left == 0)
+    while len(lost) and left.any():
+        pairs = np.unique(into[lost].indices)
+        pairs = pairs[resting.ravel()[pairs]]
+        resting.ravel()[pairs] = False
+        touched, counts = np.unique(pairs // resting.shape[1], return_counts=True)
+        left[touched] -= counts
+        lost = touched[left[touched] == 0]
+    return resting
+
+
+def _towards_the_end(table: TabularMDP, model: Matrices, can_rest: np.ndarray) -> np.ndarray:
+    """In each state, the action that is likeliest to bring the end closer."""
+    entries, shape = model.moves.tocoo(), model.rewards.shape
+    source, exits = entries.row // shape[1], can_rest | model.ending.any(1)
+    distance = distances_to(exits, source, entries.col)
+    if np.isinf(distance).any():
+        _refuse(
+            table, np.isinf(distance), "no policy ends or stops earning: the return is unbounded"
+        )
+    closer = entries.data * (distance[entries.col] < distance[source])
+    chance = np.bincount(entries.row, closer, model.rewards.size).reshape(shape)
+    ending = np.maximum(1 - model.moves.sum(1).reshape(shape), 1e-300)
+    return np.where(can_rest, shape[1], (chance + model.ending * ending).argmax(1))
+
+
+def _endless(model: Matrices, actions: np.ndarray) -> np.ndarray:
+    rest = model.rewards.shape[1]
+    exits = (actions == rest) | model.ending[np.arange(len(actions)), actions % rest]
+    return ~reaching(exits, *model.following(actions % rest)[0].nonzero())
+
+
+def _refuse(table: TabularMDP, where: np.ndarray, reason: str) -> NoReturn:
+    raise InputError(
+        f"At discount 1, from state {table.states[where.argmax()]!r} {reason}. {ADVICE}"
+    )

@@ -1,0 +1,21 @@
+"""Paths through a table's states, along edges given as arrays of sources and destinations."""
+
+import numpy as np
+
+
+def reaching(targets: np.ndarray, source: np.ndarray, destination: np.ndarray) -> np.ndarray:
+    """Which states have a path to a target."""
+    return np.isfinite(distances_to(targets, source, destination))
+
+
+def distances_to(targets: np.ndarray, source: np.ndarray, destination: np.ndarray) -> np.ndarray:
+    """The fewest steps from each state to a target, or ∞."""
+    useful = ~targets[source]
+    if not (useful.any() and targets.any()):
+        return np.where(targets, 0, np.inf)
+    import scipy.sparse.csgraph  # Slow to import, and many tables never get here.
+
+    edges = destination[useful].astype(np.int32), source[useful].astype(np.int32)
+    graph = scipy.sparse.csr_array((np.ones(len(edges[0])), edges), (len(targets),) * 2)
+    seeds = np.flatnonzero(targets)
+    return scipy.sparse.csgraph.dijkstra(graph, indices=seeds, unweighted=True, min_only=True)

@@ -1,0 +1,63 @@
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+import cpi_jax
+
+distributed = pytest.importorskip("distributed")
+
+SPEC = {"model": "garnet:states=8", "discount": 0.8, "budget": 1e5, "seeds": 40, "methods": ["api"]}
+LOCAL = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+
+
+@contextlib.contextmanager
+def dask(*arguments, devices=1):
+    command = [sys.executable, "-m", "dask", *map(str, arguments), *LOCAL]
+    settings = {"JAX_NUM_CPU_DEVICES": str(devices), "DASK_LOGGING__DISTRIBUTED": "error"}
+    process = subprocess.Popen(command, env=os.environ | settings)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_a_sweep_outlives_a_worker_and_equals_a_local_one(tmp_path):
+    file = tmp_path / "scheduler.json"
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(dask("scheduler", "--port", 0, "--scheduler-file", file))
+        wait_for(lambda: file.exists() and file.read_text().rstrip().endswith("}"))
+        address = json.loads(file.read_text())["address"]
+        options = "--nthreads", 1, "--no-nanny", "--local-directory", tmp_path
+        workers = {
+            name: stack.enter_context(dask("worker", address, *options, "--name", name, devices=n))
+            for name, n in {"one": 1, "four": 4}.items()
+        }
+        watcher = stack.enter_context(distributed.Client(address, set_as_default=False))
+        watcher.wait_for_workers(2, timeout=200)
+
+        def kill_a_busy_worker(done, total):
+            busy = [place for place, tasks in watcher.processing().items() if tasks]
+            if busy and all(worker.poll() is None for worker in workers.values()):
+                victim = workers[watcher.scheduler_info()["workers"][busy[0]]["name"]]
+                victim.kill()
+                victim.wait()
+
+        cpi_jax.sweep(SPEC, tmp_path / "far", cluster=address, progress=kill_a_busy_worker)
+        assert sorted(worker.poll() is None for worker in workers.values()) == [False, True]
+    near = cpi_jax.sweep(SPEC, tmp_path / "near")
+    assert (near.results["score"] > 0.9).all()
+    for name in ("results.csv", "curves.csv"):
+        assert (tmp_path / "far" / name).read_bytes() == (tmp_path / "near" / name).read_bytes()

@@ -1,0 +1,211 @@
+import errno
+import os
+import shutil
+from pathlib import Path
+
+import filelock
+import numpy as np
+import pandas as pd
+import pytest
+
+import cpi_jax
+from cpi_jax import InputError, methods
+from cpi_jax._src.sweeps import batches
+from tests.support import walk
+
+MODEL = "garnet:states=8,actions=3"
+SPEC = {
+    "model": MODEL,
+    "model_seeds": 2,
+    "discount": 0.8,
+    "budget": 4e4,
+    "seeds": 3,
+    "methods": {
+        "cpi": {"epsilon": [0.1, 0.003]},
+        "=pg": {"method": "pg", "learning_rate": [0.1, 3.0, 1e38]},
+    },
+}
+QUICK = SPEC | {"methods": {"cpi": {"epsilon": 0.003}}}
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    return cpi_jax.sweep(SPEC, tmp_path_factory.mktemp("whole"))
+
+
+def same_runs(part, whole, **tolerance):
+    expected = whole.results.set_index("run_id").loc[part.results["run_id"]].reset_index()
+    pd.testing.assert_frame_equal(part.results, expected[part.results.columns], **tolerance)
+
+
+def test_the_tables_open_in_pandas_and_agree_with_exact_values(whole):
+    table = pd.read_csv(whole.directory / "results.csv")
+    assert len(table) == table["run_id"].nunique() == 30
+    assert set(table["method"]) == {"cpi", "'=pg"}
+    assert set(whole.results["method"]) == {"cpi", "=pg"}
+    assert (table["simulator_steps"] <= 4e4).all()
+    assert whole.manifest["spec"] == SPEC
+    assert {"jax", "cpi-jax"} < set(whole.manifest["versions"])
+    for row in whole.results.query("stop_reason != 'failed'").itertuples():
+        model = cpi_jax.catalog.garnet(8, 3, seed=row.model_seed, discount=0.8)
+        found = cpi_jax.evaluate(model, whole.load(row.run_id).policy, baseline="uniform")
+        best = cpi_jax.solve(model, cpi_jax.Exact(), init="uniform")
+        assert row.start_return == pytest.approx(found.start_return)
+        assert row.score == pytest.approx(found.start_gain / best.start_gain)
+        curve = whole.curves[whole.curves["run_id"] == row.run_id]
+        assert curve["start_return"].iloc[-1] == pytest.approx(found.start_return, rel=1e-5)
+        np.testing.assert_allclose(curve["gain"][1:], np.diff(curve["restart_return"]), atol=1e-5)
+    assert whole.results.query("method == 'cpi'")["losing_updates"].sum() == 0
+    assert whole.results.query("learning_rate == 3")["losing_updates"].sum() > 0
+
+
+def test_a_run_that_turns_nan_is_recorded_and_spoils_no_other(whole):
+    failed = whole.results["stop_reason"] == "failed"
+    assert failed.equals(whole.results["learning_rate"] == 1e38)
+    with pytest.raises(InputError, match="NaN"):
+        whole.load(whole.results["run_id"][failed].iloc[0])
+    assert whole.summary().set_index("variant").loc["=pg learning_rate=1e+38", "failed"] == 6
+
+
+def test_a_run_is_the_same_from_solve(whole):
+    model = cpi_jax.catalog.garnet(8, 3, seed=1, discount=0.8).with_restart("mixed")
+    alone = cpi_jax.solve(model, cpi_jax.CPI(epsilon=0.003), seed=2, budget=4e4)
+    (run_id,) = whole.results.query("model_seed == 1 and seed == 2 and epsilon == 0.003")["run_id"]
+    assert alone.simulator_steps == whole.load(run_id).simulator_steps
+    assert alone.certificate.gain_at_least == pytest.approx(
+        whole.load(run_id).certificate.gain_at_least
+    )
+    np.testing.assert_allclose(alone.probabilities, whole.load(run_id).probabilities, atol=1e-6)
+
+
+def test_a_run_is_the_same_under_vmap_where_others_stop_early(whole, tmp_path):
+    wide = cpi_jax.sweep(SPEC | {"methods": {"cpi": SPEC["methods"]["cpi"]}}, tmp_path, width=4)
+    assert set(wide.results["stop_reason"]) == {"converged", "budget"}
+    same_runs(wide, whole, rtol=1e-4)
+
+
+def test_a_sweep_is_extended_and_never_repeats_a_run(whole, tmp_path):
+    counts = []
+    for spec in (QUICK | {"seeds": 1}, QUICK, QUICK | {"seeds": [2]}):
+        counts.append([])
+        found = cpi_jax.sweep(spec, tmp_path, progress=lambda done, _: counts[-1].append(done))
+    assert counts == [[1, 2], [3, 4, 5, 6], []]
+    assert len(found.results) == 6
+    same_runs(found, whole, check_exact=True)
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("error", [Killed(), KeyboardInterrupt(), OSError(errno.ENOSPC, "full")])
+def test_twenty_crashes_change_nothing(tmp_path, monkeypatch, error):
+    """From a random write onwards, every write fails, as if the process were gone."""
+    spec, random = QUICK | {"seeds": 20}, np.random.default_rng(0)
+    calm = cpi_jax.sweep(spec, tmp_path / "calm")
+    for _ in range(20):
+        left = iter(range(random.integers(1, 20)))
+
+        def failing(real, left=left):
+            def call(*arguments, **options):
+                if next(left, None) is None:
+                    raise error
+                return real(*arguments, **options)
+
+            return call
+
+        with monkeypatch.context() as patch:
+            for name in ("fsync", "rename", "replace"):
+                patch.setattr(os, name, failing(getattr(os, name)))
+            with pytest.raises(type(error)):
+                cpi_jax.sweep(spec, tmp_path / "rough")
+    assert 0 < len(list((tmp_path / "rough" / "runs").glob("r*"))) < 40
+    cpi_jax.sweep(spec, tmp_path / "rough")
+    for name in ("results.csv", "curves.csv"):
+        assert (tmp_path / "rough" / name).read_bytes() == (calm.directory / name).read_bytes()
+
+
+def test_a_folder_with_another_experiment_or_writer_is_refused(whole, tmp_path):
+    before = (whole.directory / "results.csv").read_bytes()
+    with pytest.raises(InputError, match=r"different experiment.*budget = 40000"):
+        cpi_jax.sweep(SPEC | {"budget": 5e4}, whole.directory)
+    with (
+        filelock.FileLock(whole.directory / ".lock"),
+        pytest.raises(InputError, match="Another process"),
+    ):
+        cpi_jax.sweep(SPEC, whole.directory)
+    assert (whole.directory / "results.csv").read_bytes() == before
+    (tmp_path / "results.csv").write_text("mine")
+    with pytest.raises(InputError, match="but no sweep"):
+        cpi_jax.sweep(SPEC, tmp_path)
+
+
+def test_files_are_found_beside_the_spec_and_may_not_change(tmp_path):
+    model = "state,action,next_state,probability,cost\n0,a,0,1,{}\n0,b,0,1,3\n"
+    (tmp_path / "m.csv").write_text(model.format(1))
+    (tmp_path / "s.toml").write_text('model = "m.csv"\ndiscount = 0.5\n[methods.exact]')
+    row = cpi_jax.sweep(tmp_path / "s.toml", tmp_path).results.iloc[0]
+    assert (row["start_return"], row["score"], row["objective"]) == (2, 1, "cost")
+    (tmp_path / "m.csv").write_text(model.format(2))
+    with pytest.raises(InputError, match="model or first policy has changed"):
+        cpi_jax.sweep(tmp_path / "s.toml", tmp_path)
+
+
+def test_a_batch_that_fails_is_recorded_and_tried_again(whole, tmp_path, monkeypatch):
+    def broken(layout):
+        raise batches.jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(batches, "program", broken)
+        assert cpi_jax.sweep(QUICK, tmp_path).results["error"].str.contains("memory").all()
+    same_runs(cpi_jax.sweep(QUICK, tmp_path), whole)
+
+
+def test_a_batch_too_large_for_the_memory_is_halved(whole, tmp_path, monkeypatch):
+    real, widths = batches.program, []
+
+    def small(layout):
+        widths.append(layout.width)
+        if layout.width > 1:
+            raise batches.jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
+        return real(layout)
+
+    monkeypatch.setattr(batches, "program", small)
+    same_runs(cpi_jax.sweep(QUICK, tmp_path, width=4), whole)
+    assert widths == [4, 2, 1]
+
+
+def test_a_users_simulator_from_python(tmp_path):
+    spec = {
+        "budget": 6e4,
+        "seeds": 2,
+        "methods": {"mine": {"method": methods.PG, "network": "linear", "learning_rate": 0.3}},
+    }
+    found = cpi_jax.sweep(spec | {"model": {"$walk$": walk()}}, tmp_path)
+    assert (found.results["start_return_low"] < found.results["start_return"]).all()
+    assert (found.results["start_gain"] > 0.2).all()
+    last = found.curves.groupby("run_id")["start_return"].last()
+    assert last.to_numpy() == pytest.approx(found.results["start_return"], abs=0.1)
+    assert found.summary()["score"].iloc[0] > 0.9
+    assert cpi_jax.plot(found)["curves"].axes[0].get_title() == "$walk$"
+    with pytest.raises(InputError, match="has changed"):
+        cpi_jax.sweep(spec | {"model": {"$walk$": walk(start=None)}}, tmp_path)
+
+
+def test_every_figure_is_drawn_and_the_statistics_tell_methods_apart(whole, tmp_path):
+    figures = cpi_jax.plot(whole.directory)
+    assert list(figures) == ["scores", "improvement", "profiles", "sensitivity", "curves", "losses"]
+    for figure in figures.values():
+        figure.savefig(tmp_path / "figure.png", dpi=30)
+    pairs = whole.improvements().set_index(["variant", "over"])["probability"]
+    assert pairs["cpi epsilon=0.003", "=pg learning_rate=1e+38"] == 1
+
+
+def test_damaged_tables_are_refused_and_rebuilt(whole, tmp_path):
+    copy = Path(shutil.copytree(whole.directory, tmp_path / "copy"))
+    (copy / "results.csv").write_text("run_id\nx")
+    next(copy.glob("runs/r*/row.json")).write_text("{")
+    with pytest.raises(InputError, match="rebuild"):
+        cpi_jax.plot(copy)
+    same_runs(cpi_jax.sweep(SPEC, copy), whole, check_exact=True)
+    assert len(cpi_jax.Sweep(copy).results) == 30
