@@ -88,7 +88,7 @@ def test_environments_without_a_true_table_are_refused(name, options):
 
 def test_garnets_have_distinct_successors_and_a_size_limit():
     table = catalog.garnet(5, 40, 4)
-    successors = np.sort(table.destination[:-2].reshape(-1, 4))
+    successors = np.sort(table.destination[:-4].reshape(-1, 4))
     assert (np.diff(successors) > 0).all()
     with pytest.raises(InputError, match="limit"):
         catalog.garnet(10**10)

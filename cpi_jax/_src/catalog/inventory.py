@@ -5,7 +5,6 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
 
 from cpi_jax._src.base.errors import check_count, check_number
 from cpi_jax._src.base.pytree import f32, i32
@@ -34,7 +33,9 @@ def lost_sales(
     lead_time = check_count("lead_time", lead_time, 1, 1000)
     holding_cost = check_number("holding_cost", holding_cost, 0)
     penalty, max_order = check_number("penalty", penalty, 0), check_count("max_order", max_order)
-    exceeding = scipy.special.pdtrc(np.arange(int(10 * demand) + 30), demand)
+    from scipy.special import pdtrc  # Slow to import, and no other model needs it.
+
+    exceeding = pdtrc(np.arange(int(10 * demand) + 30), demand)
     exceeding = np.round(exceeding[exceeding > RAREST_DEMAND] * (2**32 - 1)).astype(np.uint32)
     shelf, usual = (lead_time + 1) * max_order, min(round(demand), max_order)
     most = np.array([min(3 * usual, shelf)] + [min(2 * usual, max_order)] * (lead_time - 1))

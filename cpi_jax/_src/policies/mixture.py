@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from cpi_jax._src.base.errors import InputError
+from cpi_jax._src.base.kernels import hinting
 from cpi_jax._src.base.noise import COMPONENT, Noise
-from cpi_jax._src.base.pytree import f32, i32
+from cpi_jax._src.base.pytree import f32, i32, take
 from cpi_jax._src.policies.policy import Improvable, Policy, Sampler, component, row_sampler
 from cpi_jax._src.problem.mdp import View
 
 MAX_DEPTH = 200  # Each level of nesting needs a noise slot of its own.
+FEW, TILE = 2, 40  # With more components than the first, lanes are sorted into tiles of the second.
 
 
 class Mixture(Improvable):
@@ -58,14 +60,46 @@ class Mixture(Improvable):
             nothing = jnp.zeros(noise.time.shape, jnp.int32)
             member = draw_member(nothing, noise.word(slot))
 
-            def overlay(index: jax.Array, actions: jax.Array) -> jax.Array:
-                own = component(self.components, index).sampler()(noise, view)
-                return jnp.where(member == index + 1, own, actions)
-
             actions = jax.lax.cond(self.weights[0] > 0, lambda: first(noise, view), lambda: nothing)
-            return jax.lax.fori_loop(i32(0), self.size, overlay, actions)
+            arguments = member, noise, view, actions
+            if not hinting.value or self.capacity <= FEW or len(member) < 2 * TILE:
+                return self._each_in_all_lanes(*arguments)
+            ways = self._each_in_its_lanes, self._each_in_all_lanes
+            return jax.lax.cond(self.size > FEW, *ways, *arguments)
 
         return sample
+
+    def _each_in_all_lanes(
+        self, member: jax.Array, noise: Noise, view: View, actions: jax.Array
+    ) -> jax.Array:
+        def overlay(index: jax.Array, actions: jax.Array) -> jax.Array:
+            own = component(self.components, index).sampler()(noise, view)
+            return jnp.where(member == index + 1, own, actions)
+
+        return jax.lax.fori_loop(i32(0), self.size, overlay, actions)
+
+    def _each_in_its_lanes(
+        self, member: jax.Array, noise: Noise, view: View, actions: jax.Array
+    ) -> jax.Array:
+        """Sort the lanes by member, and give each component its own, a tile at a time."""
+        lanes = len(member)
+        members, order = jnp.divmod(jnp.sort(member * lanes + i32(jnp.arange(lanes))), lanes)
+        inputs = take((noise, view), jnp.pad(order, (0, TILE)))
+        members = jnp.pad(members, (0, TILE))
+
+        def act(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            begin, found = carry
+            owners, tile = jax.tree.map(
+                lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, begin, TILE), (members, inputs)
+            )
+            own = component(self.components, owners[0] - 1).sampler()(*tile)
+            # The tile's other lanes belong to later members, which will overwrite them.
+            found = jax.lax.dynamic_update_slice_in_dim(found, own, begin, 0)
+            return begin + i32((owners == owners[0]).sum()), found
+
+        start = i32((member == 0).sum()), jnp.zeros(lanes + TILE, jnp.int32)
+        _, found = jax.lax.while_loop(lambda carry: carry[0] < lanes, act, start)
+        return jnp.where(member == 0, actions, actions.at[order].set(found[:lanes]))
 
     def arrays(self, view: View) -> list[Any]:
         return [*self.first.arrays(view), *jax.tree.leaves(self.components), self.weights]

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from cpi_jax._src.base.errors import InputError
+from cpi_jax._src.base.kernels import gather
 from cpi_jax._src.base.noise import Noise, happens, scramble
-from cpi_jax._src.base.pytree import Pytree, i32, is_traced, lookup, take
+from cpi_jax._src.base.pytree import Pytree, i32, is_traced, take
 from cpi_jax._src.problem.mdp import NO_ACTION, View
 
 Sampler = Callable[[Noise, View], jax.Array]
@@ -120,7 +121,7 @@ def row_sampler(table: jax.Array) -> Callable[[jax.Array, jax.Array], jax.Array]
     def draw(row: jax.Array, word: jax.Array) -> jax.Array:
         position, point = row << levels, i32(word >> 2)
         for level in reversed(range(levels)):
-            beyond = lookup(bounds, position + (2**level - 1)) <= point
+            beyond = gather(bounds, position + (2**level - 1)) <= point
             position += i32(beyond) << level
         return position - (row << levels)
 

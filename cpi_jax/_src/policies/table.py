@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from cpi_jax._src.base.errors import InputError
+from cpi_jax._src.base.kernels import gather
 from cpi_jax._src.base.noise import Noise
 from cpi_jax._src.base.pytree import f32, i32
 from cpi_jax._src.policies.policy import Blend, Improvable, Policy, Sampler, row_sampler
@@ -80,12 +81,24 @@ def for_sampling(problem: MDP, policy: Policy) -> Policy:
     return policy if isinstance(policy, TablePolicy) else _Unvetted(tabulate(problem, policy))
 
 
+def needs_only_gathers(problem: MDP, *policies: Policy) -> bool:
+    """Whether steps under these policies can be part of `as_one_kernel`."""
+    parts = [
+        p
+        for each in policies
+        for p in ((each.base, each.newcomer) if isinstance(each, Blend) else [each])
+    ]
+    return isinstance(problem, TabularMDP) and all(isinstance(p, TablePolicy) for p in parts)
+
+
 class _Unvetted(TablePolicy):
     """A table that may have rows of NaN, where the policy that it came from is broken."""
 
     def sampler(self) -> Sampler:
         draw, sound = super().sampler(), self.table.sum(1) > 0
-        return lambda noise, view: jnp.where(sound[view.position], draw(noise, view), NO_ACTION)
+        return lambda noise, view: jnp.where(
+            gather(sound, view.position), draw(noise, view), NO_ACTION
+        )
 
 
 def _row(view: View, ndim: int) -> jax.Array:

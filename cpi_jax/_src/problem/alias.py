@@ -9,24 +9,38 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cpi_jax._src.base.pytree import Pytree, i32, lookup
+from cpi_jax._src.base.kernels import gather
+from cpi_jax._src.base.pytree import Pytree, i32, static
 
 MAX_CELLS = 2**27  # A row's offset shares its word with five bits of shift.
 
 
 class AliasTable(Pytree):
-    rows: np.ndarray
+    """`rows` has each row's offset and shift, or is None if all rows have one `shift`."""
+
+    rows: np.ndarray | None
     cells: np.ndarray
     error: float  # The largest total variation between a row and what is drawn for it.
+    shift: int | None = static(default=None)
 
     def draw(self, row: jax.Array, word: jax.Array) -> jax.Array:
         """The index of a cell in `row`, drawn with that cell's probability."""
-        header = lookup(self.rows, row)
-        offset, shift = header >> 5, header & 31
+        if self.shift is None:
+            header = gather(self.rows, row)
+            offset, shift = i32(header >> 5), header & 31
+        else:
+            offset, shift = row << (32 - self.shift), jnp.uint32(self.shift)
         column = word >> shift
-        cell = lookup(self.cells, i32(offset + column))
+        cell = gather(self.cells, offset + i32(column))
         fraction = (jnp.uint32(1) << shift) - 1
-        return i32(offset + jnp.where(word & fraction < cell & fraction, column, cell >> shift))
+        return offset + i32(jnp.where(word & fraction < cell & fraction, column, cell >> shift))
+
+    def evenly(self) -> "AliasTable":
+        """The same table, one gather cheaper, if its rows are of one width and in order."""
+        assert self.rows is not None
+        shift = int(self.rows[0] & 31)
+        even = np.arange(len(self.rows), dtype=np.int64) << (32 - shift + 5) | shift
+        return self._replace(rows=None, shift=shift) if np.array_equal(self.rows, even) else self
 
 
 def padded_widths(sizes: np.ndarray) -> np.ndarray:
@@ -61,7 +75,7 @@ def build_alias(probability: np.ndarray, widths: np.ndarray) -> AliasTable:
 def build_single_alias(probability: np.ndarray) -> AliasTable:
     """The table for one distribution, as row 0."""
     widths = padded_widths(np.array([len(probability)]))
-    return build_alias(np.pad(probability, (0, widths[0] - len(probability))), widths)
+    return build_alias(np.pad(probability, (0, widths[0] - len(probability))), widths).evenly()
 
 
 def _whole_shares(probability: np.ndarray, offsets: np.ndarray, widths: np.ndarray) -> np.ndarray:

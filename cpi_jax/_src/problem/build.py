@@ -248,7 +248,8 @@ def _lay_out(outcomes: Outcomes, num_states: int, num_actions: int) -> dict[str,
     sizes = sizes[mask]
 
     # A last row stands for every action that is not allowed. It has no weight in exact sums.
-    widths = np.append(padded_widths(sizes), 2)
+    widths = padded_widths(sizes)
+    widths = np.append(widths, spare := widths.min())
     padding = widths[:-1] - sizes
     cell = np.arange(len(pair)) + np.repeat(np.cumsum(padding) - padding, sizes)
 
@@ -258,9 +259,10 @@ def _lay_out(outcomes: Outcomes, num_states: int, num_actions: int) -> dict[str,
         return cells
 
     probability = spread(outcomes.probability, np.float64)
-    alias = build_alias(np.append(probability[:-2], [1.0, 0.0]), widths)
+    alias = build_alias(np.append(probability[:-spare], np.arange(spare) == 0), widths)
+    assert alias.rows is not None
     reward = spread(outcomes.reward, np.float64)
-    reward[-2] = np.nan
+    reward[-spare] = np.nan
     destination = np.where(outcomes.terminated, ~outcomes.next_state, outcomes.next_state)
     rows = np.full(len(mask) + 1, alias.rows[-1])  # The extra entry catches NO_ACTION.
     rows[:-1][mask] = alias.rows[:-1]
@@ -270,5 +272,5 @@ def _lay_out(outcomes: Outcomes, num_states: int, num_actions: int) -> dict[str,
         "destination": spread(destination, np.int32),
         "probability": probability,
         "reward": reward,
-        "outcomes": alias._replace(rows=rows),
+        "outcomes": alias._replace(rows=rows).evenly(),
     }

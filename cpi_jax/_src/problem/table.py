@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cpi_jax._src.base.errors import InputError
+from cpi_jax._src.base.kernels import gather
 from cpi_jax._src.base.noise import RESTART, Noise
 from cpi_jax._src.base.pytree import Scalar, f32, i32, lookup, numpy_for, static
 from cpi_jax._src.problem.alias import AliasTable, build_single_alias
@@ -119,16 +120,16 @@ class TabularMDP(MDP, kw_only=True):
     def draw_wide(self, noise: Noise) -> jax.Array:
         return self.restarts.draw(i32(0), noise.word(RESTART))
 
-    def draw_outcome(self, noise: Noise, state: jax.Array, action: jax.Array) -> jax.Array:
+    def draw_outcome(self, word: jax.Array, state: jax.Array, action: jax.Array) -> jax.Array:
         pair = jnp.minimum(state * self.num_actions + action, self.num_states * self.num_actions)
-        return self.outcomes.draw(pair, noise.world)
+        return self.outcomes.draw(pair, word)
 
     def transition(
         self, noise: Noise, state: jax.Array, action: jax.Array
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        outcome = self.draw_outcome(noise, state, action)
-        destination = lookup(self.destination, outcome)
-        return successor(destination), f32(lookup(self.reward, outcome)), destination < 0
+        outcome = self.draw_outcome(noise.world, state, action)
+        destination = gather(self.destination, outcome)
+        return successor(destination), gather(f32(self.reward), outcome), destination < 0
 
     def view(self, state: jax.Array) -> View:
         observation = state if self.features is None else lookup(self.features, state)

@@ -9,11 +9,14 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from cpi_jax._src.base.errors import check_count
+from cpi_jax._src.base.kernels import hinting
+from cpi_jax._src.runs import executables
 from cpi_jax._src.sampling.lanes import lane_mesh, on_devices
 
 CPU_OPTIONS: dict[str, Any] = {
-    # A round nests loops five deep. This pass then takes long, and finds nothing that matters.
-    "xla_disable_hlo_passes": "while-loop-invariant-code-motion",
+    # The first pass takes long in loops nested five deep, and finds nothing that matters. The
+    # second would split kernels among cores, each of which already has a device's work to do.
+    "xla_disable_hlo_passes": "while-loop-invariant-code-motion,cpu-parallel-task-assigner",
     # YNNPACK sums over a short last axis, such as that of the actions, several times as slowly.
     "xla_cpu_experimental_ynn_fusion_type": "",
     # Where the older code generator is still there, it takes half the time.
@@ -21,38 +24,58 @@ CPU_OPTIONS: dict[str, Any] = {
 }
 
 
-@functools.cache
-def compiler_options() -> dict[str, Any]:
-    """Those of our options that this version of XLA knows. Each affects only speed."""
+class Program:
+    """A function under `jit`, with our options for the compiler. `name` identifies its code."""
 
-    def known(name: str) -> bool:
+    def __init__(self, function: Callable[..., Any], name: str, *, hints: bool = True) -> None:
+        self._function, self._name, self._hints = function, name, hints
+        self._executables: dict[Any, Any] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        signature = structure, tuple(map(_type_of, leaves)), jax.config.jax_enable_x64
+        if signature not in self._executables:
+            if len(self._executables) >= executables.MOST_KEPT:
+                del self._executables[next(iter(self._executables))]
+            self._executables[signature] = executables.cached(
+                self._name, arguments, signature, lambda: self._compile(arguments)
+            )
+        return self._executables[signature](*arguments)
+
+    def _compile(self, arguments: tuple[Any, ...]) -> Any:
+        def attempt(hints: bool, options: dict[str, Any]) -> Any:
+            def hinted(*arguments: Any) -> Any:
+                with hinting(hints):
+                    return self._function(*arguments)
+
+            hinted.__name__ = self._name
+            return jax.jit(hinted).lower(*arguments).compile(options)
+
+        if jax.default_backend() != "cpu":
+            return attempt(False, {})
         try:
-            jax.jit(lambda: ()).lower().compile({name: CPU_OPTIONS[name]})
-        except jax.errors.JaxRuntimeError:
-            return False
-        return True
-
-    names = filter(known, CPU_OPTIONS) if jax.default_backend() == "cpu" else ()
-    return {name: CPU_OPTIONS[name] for name in names}
+            return attempt(self._hints, _known_options())
+        except jax.errors.JaxRuntimeError:  # All of this is for speed, and XLA may not keep it.
+            return attempt(False, {})
 
 
 @functools.cache
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` under `jit`, with its rollouts shared among all CPU devices.
+def compiled(function: Callable[..., Any]) -> Program:
+    """`function`, for `placed` arguments, with its rollouts shared among all CPU devices.
 
     One accelerator is used alone: its sums have no fixed order, so that copies of a run on
     several could drift apart.
     """
-    if jax.default_backend() != "cpu":
-        return jax.jit(function)
-    return jax.jit(on_devices(function, jax.local_devices()), compiler_options=compiler_options())
+    is_cpu = jax.default_backend() == "cpu"
+    shared = on_devices(function, jax.local_devices()) if is_cpu else function
+    return Program(shared, function.__name__)
 
 
 def placed(tree: Any) -> Any:
-    """`tree` where `compiled` functions want it, so that no call copies it or compiles anew."""
+    """`tree` where `compiled` functions want it, so that no call copies it."""
     devices = jax.local_devices()
     if jax.default_backend() != "cpu" or len(devices) == 1:
-        return jax.device_put(tree)
+        return jax.device_put(tree, devices[0])
     return jax.device_put(tree, NamedSharding(lane_mesh(devices), PartitionSpec()))
 
 
@@ -63,3 +86,20 @@ def key_of(seed: Any) -> jax.Array:
 
 def words_of(seed: Any) -> Any:
     return np.array(divmod(check_count("seed", seed, 0, 2**64 - 1), 2**32), np.uint32)
+
+
+def _type_of(leaf: Any) -> tuple[Any, ...]:
+    found = jax.typeof(leaf)
+    return found.shape, found.dtype
+
+
+@functools.cache
+def _known_options() -> dict[str, Any]:
+    def known(name: str) -> bool:
+        try:
+            jax.jit(lambda: ()).lower().compile({name: CPU_OPTIONS[name]})
+        except jax.errors.JaxRuntimeError:
+            return False
+        return True
+
+    return {name: CPU_OPTIONS[name] for name in filter(known, CPU_OPTIONS)}

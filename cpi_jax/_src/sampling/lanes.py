@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from cpi_jax._src.base.pytree import i32, select
+from cpi_jax._src.base.kernels import as_one_kernel, hinting
+from cpi_jax._src.base.pytree import flatten, i32, lookup, select
 
 Lanes = Any
 F = TypeVar("F", bound=Callable[..., Any])
@@ -29,11 +30,13 @@ class Jobs(NamedTuple):
         work: `(lanes, n) -> lanes`, going on until at most n are running. It must leave a lane
             that is not running as it is.
         finish: `lanes -> results`, a pytree with the lane on axis 0.
+        simple: all three can be part of `as_one_kernel`.
     """
 
     begin: Callable[[jax.Array], Lanes]
     work: Callable[[Lanes, jax.Array], Lanes]
     finish: Callable[[Lanes], Any]
+    simple: bool = False
 
 
 def lane_mesh(devices: list[Any]) -> Mesh:
@@ -44,7 +47,7 @@ def on_devices(function: F, devices: list[Any]) -> F:
     """`function`, with its rollouts shared among `devices`.
 
     Every device runs the whole function, and holds all of its arguments and results. They part
-    only inside `run_jobs`, which finds the mesh axis in the tracing context.
+    only inside `run_jobs` and `sum_in_shares`, which find the mesh axis while tracing.
     """
     if len(devices) == 1:
         return function
@@ -52,9 +55,16 @@ def on_devices(function: F, devices: list[Any]) -> F:
     return jax.shard_map(function, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
 
 
+def sum_in_shares(part: Callable[[Any, Any], jax.Array]) -> jax.Array:
+    """The sum of `part(device, devices)` over the devices that share this run."""
+    if not _is_shared():
+        return part(0, 1)
+    return jax.lax.psum(part(jax.lax.axis_index(AXIS), jax.lax.axis_size(AXIS)), AXIS)
+
+
 def run_jobs(jobs: Jobs, count: jax.Array, size: int, chunk: int) -> Any:
     """The results of jobs 0 to `count` − 1, padded with zeros to `size` rows."""
-    if AXIS not in jax.sharding.get_abstract_mesh().manual_axes:
+    if not _is_shared():
         return _run_in_chunks(jobs, count, size, chunk)
 
     own, devices = jax.lax.axis_index(AXIS), jax.lax.axis_size(AXIS)
@@ -67,29 +77,51 @@ def run_jobs(jobs: Jobs, count: jax.Array, size: int, chunk: int) -> Any:
     )
 
 
+def _is_shared() -> bool:
+    return AXIS in jax.sharding.get_abstract_mesh().manual_axes
+
+
 def _run_in_chunks(jobs: Jobs, count: jax.Array, size: int, chunk: int) -> Any:
-    """Whenever half of the lanes have finished, give them the next jobs."""
+    """Whenever half of the lanes have finished, give them the next jobs.
+
+    Each time, all lanes are appended to a log: a copy is far cheaper than a scatter.
+    """
     chunk = min(chunk, size)
+    most_refills = 1 + -(-(size - chunk) // (chunk - chunk // 2))
 
     def refill_and_work(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        results, lanes, index, taken = carry
+        log, lanes, index, refills, taken = carry
         free = ~lanes.running[0]
-        turn = taken + i32(jnp.cumsum(free)) - 1
+        turn = taken + _running_sum(i32(free)) - 1
         index = jnp.where(free, jnp.where(turn < count, turn, size), index)
         fresh = jobs.begin(index)
         lanes = select(free[None], fresh._replace(running=fresh.running & (index < size)), lanes)
         taken = turn[-1] + 1
         lanes = jobs.work(lanes, jnp.where(taken < count, chunk // 2, 0))
-        results = jax.tree.map(
-            lambda rows, new: rows.at[index].set(new, mode="drop"), results, jobs.finish(lanes)
+        entry = jnp.where(lanes.running[0], size, index), jobs.finish(lanes)
+        log = jax.tree.map(
+            lambda old, new: jax.lax.dynamic_update_index_in_dim(old, new, refills, 0), log, entry
         )
-        return results, lanes, index, taken
+        return log, lanes, index, refills + 1, taken
 
-    index = jnp.zeros(chunk, jnp.int32)
-    idle = jax.tree.map(jnp.zeros_like, jax.eval_shape(jobs.begin, index))
-    blank = jax.tree.map(
-        lambda leaf: jnp.zeros((size, *leaf.shape[1:]), leaf.dtype),
-        jax.eval_shape(jobs.finish, idle),
-    )
-    start = blank, idle, index, i32(0)
-    return jax.lax.while_loop(lambda carry: carry[-1] < count, refill_and_work, start)[0]
+    def work_through() -> Any:
+        index = jnp.zeros(chunk, jnp.int32)
+        idle = jax.tree.map(jnp.zeros_like, jax.eval_shape(jobs.begin, index))
+        blank = jax.tree.map(
+            lambda leaf: jnp.zeros((most_refills + 1, *leaf.shape), leaf.dtype),
+            jax.eval_shape(jobs.finish, idle),
+        )
+        log = jnp.full((most_refills + 1, chunk), size, jnp.int32), blank
+        start = log, idle, index, i32(0), i32(0)
+        return jax.lax.while_loop(lambda carry: carry[-1] < count, refill_and_work, start)[0]
+
+    finished, rows = flatten(as_one_kernel(work_through) if jobs.simple else work_through())
+    places = jnp.arange(len(finished), dtype=jnp.int32)  # The last is still blank.
+    place = jnp.full(size, places[-1]).at[finished].set(places, mode="drop")
+    return jax.tree.map(lambda leaf: lookup(leaf, place), rows)
+
+
+def _running_sum(values: jax.Array) -> jax.Array:
+    if hinting.value:  # On a CPU a plain loop beats `cumsum`, which is made for parallel hardware.
+        return as_one_kernel(lambda: jax.lax.scan(lambda a, b: (a + b,) * 2, i32(0), values)[1])
+    return i32(jnp.cumsum(values))

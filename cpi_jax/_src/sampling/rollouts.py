@@ -10,13 +10,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from cpi_jax._src.base.kernels import hinting
 from cpi_jax._src.base.noise import MAX_TIME, Noise, Seed
 from cpi_jax._src.base.pytree import Scalar, f32, flatten, i32, select, take
+from cpi_jax._src.policies.mixture import Mixture
 from cpi_jax._src.policies.policy import Policy, Sampler
-from cpi_jax._src.policies.table import TablePolicy, for_sampling
+from cpi_jax._src.policies.table import for_sampling, needs_only_gathers
 from cpi_jax._src.problem.faults import Fault, union
 from cpi_jax._src.problem.mdp import MDP, State, discounted_steps
+from cpi_jax._src.problem.table import TabularMDP
 from cpi_jax._src.sampling.lanes import Jobs, run_jobs
 from cpi_jax._src.sampling.meter import Meter
 
@@ -62,6 +66,19 @@ class _Lanes(NamedTuple):
     steps: jax.Array
     faults: jax.Array
     intact: jax.Array  # No branch has ended.
+
+
+class _Ends(NamedTuple):
+    # [samples, branches]
+    state: State
+    live: jax.Array
+    total: jax.Array
+    # [samples, 1]
+    time: jax.Array
+    weight: jax.Array
+    steps: jax.Array
+    faults: jax.Array | None
+    merged: jax.Array | None
 
 
 def horizon_for(problem: MDP, tail: Scalar) -> jax.Array:
@@ -123,18 +140,26 @@ def roll_out(
         start = lanes, Noise.at(lanes.seed, lanes.time)[2:]
         return jax.lax.while_loop(lambda now: now[0].running.sum() > down_to, step, start)[0]
 
-    def finish(lanes: _Lanes) -> Any:
-        ends, faults = _bracket(problem, lanes, merge, finite_horizon)
-        tail, tally = lanes.live * lanes.weight, jnp.concatenate([lanes.steps, faults])
-        results = lanes.state, ~lanes.live, ends, lanes.total, tail, tally
-        return jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, 1), results)
+    def finish(lanes: _Lanes) -> _Ends:
+        merged = _merged(lanes)[None] if merge else None
+        faults = lanes.faults if checked else None
+        ends = _Ends(
+            lanes.state,
+            lanes.live,
+            lanes.total,
+            lanes.time,
+            lanes.weight,
+            lanes.steps,
+            faults,
+            merged,
+        )
+        return jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, 1), ends)
 
-    chunk = _chunk_size(policies[0], branches)
-    state, ended, ends, total, tail, tally = run_jobs(
-        Jobs(begin, work, finish), count, block, chunk
-    )
-    episodes = Episodes(state, ended, ends[..., 0], ends[..., 1], total, tail)
-    return episodes, meter.charged(tally[:, 0].sum(), union(tally[:, 1]))
+    simple, checked = needs_only_gathers(problem, *policies), not isinstance(problem, TabularMDP)
+    jobs = Jobs(begin, work, finish, simple)
+    ends = run_jobs(jobs, count, block, _chunk_size(policies[0], simple, branches))
+    episodes, faults = _bracket(problem, ends, finite_horizon)
+    return episodes, meter.charged(ends.steps.sum(), faults)
 
 
 def _advance(
@@ -165,54 +190,72 @@ def _advance(
         state=select(moving, successor, lanes.state),
         live=live,
         total=lanes.total + jnp.where(moving, lanes.weight * reward, 0),
-        running=lanes.running & live.any(0) & (time < lanes.horizon),
+        running=lanes.running & _across(jnp.logical_or, live) & (time < lanes.horizon),
         time=time,
         weight=jnp.where(lanes.running, lanes.weight * f32(problem.discount), lanes.weight),
-        steps=lanes.steps + i32(moving.sum(0)),
+        steps=lanes.steps + _across(jnp.add, i32(moving)),
     )
     if raised is not None:
         after = after._replace(faults=lanes.faults | union(jnp.where(moving, raised, 0)))
     if merge:
-        after = after._replace(intact=lanes.intact & ~(moving & terminated).any(0))
+        after = after._replace(intact=lanes.intact & ~_across(jnp.logical_or, moving & terminated))
         after = after._replace(running=after.running & ~_merged(after))
     return after
 
 
 def _bracket(
-    problem: MDP, lanes: _Lanes, merge: bool, finite_horizon: Scalar | None
-) -> tuple[jax.Array, jax.Array]:
-    """Enclose each true return, and add a fault if it cannot be in the return range."""
-    low, high = problem.return_bounds(finite_horizon)
-    exposure = jnp.minimum(f32(lanes.time), discounted_steps(problem.discount, finite_horizon))
-    slack = problem.slack(f32(exposure), finite_horizon)
-    tail = jnp.where(lanes.live & (finite_horizon is None), lanes.weight, 0)
-    lower, upper = lanes.total + tail * low - slack, lanes.total + tail * high + slack
-    never_ran = ~lanes.live & (lanes.total == 0)
-    possible = (lower <= high) & (upper >= low) | never_ran
-    ends = jnp.stack([jnp.maximum(lower, low), jnp.minimum(upper, high)], axis=-1)
-    if merge:
-        head = jnp.stack([lanes.total - slack, lanes.total + slack], axis=-1)
-        ends = jnp.where(_merged(lanes)[..., None], head, ends)
-    return ends, lanes.faults | i32(~possible.all(0)) * Fault.RETURN.value
+    problem: MDP, ends: _Ends, finite_horizon: Scalar | None
+) -> tuple[Episodes, jax.Array]:
+    """Enclose each true return. It is a fault if one cannot be in the return range."""
+    (low, high), total = problem.return_bounds(finite_horizon), ends.total
+    exposure = jnp.minimum(f32(ends.time), discounted_steps(problem.discount, finite_horizon))
+    slack, weight = problem.slack(f32(exposure), finite_horizon), ends.live * ends.weight
+    tail = weight if finite_horizon is None else 0
+    lower, upper = total + tail * low - slack, total + tail * high + slack
+    never_ran = ~ends.live & (total == 0)
+    faults = i32(~((lower <= high) & (upper >= low) | never_ran).all()) * Fault.RETURN.value
+    lower, upper = jnp.maximum(lower, low), jnp.minimum(upper, high)
+    if ends.merged is not None:
+        lower = jnp.where(ends.merged, total - slack, lower)
+        upper = jnp.where(ends.merged, total + slack, upper)
+    if ends.faults is not None:
+        faults |= union(ends.faults[:, 0])
+    return Episodes(ends.state, ~ends.live, lower, upper, total, weight), faults
 
 
 def _merged(lanes: _Lanes) -> jax.Array:
-    """Whether all branches of each lane are alive and in one state."""
+    """`[lanes]`: whether all branches are alive and in one state."""
     live = lanes.live
-    reference, lane = live.argmax(0), jnp.arange(live.shape[1])
 
     def agrees(leaf: jax.Array) -> jax.Array:
-        return (leaf == leaf[reference, lane]).reshape(*live.shape, -1).all(-1)
+        mask = live.reshape(*live.shape, *(1,) * (leaf.ndim - 2))
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return agrees(jax.random.key_data(leaf))
+        # Any live branch will do as the reference.
+        reference = _across(jnp.maximum, jnp.where(mask, leaf, _across(jnp.minimum, leaf)))
+        same = _across(jnp.logical_and, (leaf == reference) | ~mask)
+        return same.reshape(live.shape[1], -1).all(-1)
 
-    same = functools.reduce(jnp.logical_and, map(agrees, jax.tree.leaves(lanes.state)))
-    return lanes.intact & (same | ~live).all(0)
+    return functools.reduce(
+        jnp.logical_and, map(agrees, jax.tree.leaves(lanes.state)), lanes.intact[0]
+    )
 
 
-def _chunk_size(policy: Policy, branches: int) -> int:
+def _across(operation: Any, branches: jax.Array) -> jax.Array:
+    """A reduction over the first axis. Written out, a short one gets SIMD on a CPU."""
+    return (
+        functools.reduce(operation, branches) if len(branches) <= 8 else operation.reduce(branches)
+    )
+
+
+def _chunk_size(policy: Policy, simple: bool, branches: int) -> int:
     """Lanes at work together. On a CPU, enough to hide each kernel's overhead and no more."""
     if jax.default_backend() != "cpu":
         return 2**20
-    return max((1024 if isinstance(policy, TablePolicy) else 256) // branches, 32)
+    if simple and hinting.value:
+        return 64
+    components = policy.capacity if isinstance(policy, Mixture) else 1
+    return max((1024 if simple else int(np.clip(32 * components, 256, 2048))) // branches, 32)
 
 
 def _unflat(tree: Any, shape: tuple[int, ...]) -> Any:

@@ -1,14 +1,16 @@
 """Whole trajectories, for learners. Their steps are correlated, so no test may use them."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from cpi_jax._src.base.kernels import as_one_kernel
 from cpi_jax._src.base.noise import LENGTH, Noise, happens
 from cpi_jax._src.base.pytree import Scalar, f32, i32, select
 from cpi_jax._src.policies.policy import Policy
-from cpi_jax._src.policies.table import for_sampling
+from cpi_jax._src.policies.table import for_sampling, needs_only_gathers
 from cpi_jax._src.problem.faults import union
 from cpi_jax._src.problem.mdp import MDP, State
 from cpi_jax._src.sampling.meter import Meter
@@ -55,7 +57,7 @@ class Trajectories(NamedTuple):
             return target, target
 
         steps = self.reward, self.terminated, self.last, next_values
-        return jax.lax.scan(back, next_values[-1], steps, reverse=True)[1]
+        return as_one_kernel(lambda: jax.lax.scan(back, next_values[-1], steps, reverse=True)[1])
 
 
 def sample_trajectories(
@@ -67,7 +69,8 @@ def sample_trajectories(
     in the long run its states follow d_{π,μ}. Also returns how many lanes are valid.
     """
     key, meter = meter.split()
-    index, act = jnp.arange(len(walkers.restarting)), for_sampling(problem, policy).sampler()
+    policy = for_sampling(problem, policy)
+    index, act = jnp.arange(len(walkers.restarting)), policy.sampler()
     lanes = meter.affordable(jnp.minimum(lanes, len(index)), length)
 
     # Whatever does not depend on the state is done outside the loop, in a few wide kernels.
@@ -83,7 +86,8 @@ def sample_trajectories(
         successor, reward, terminated = jax.vmap(problem.transition)(noise, state, action)
         return Walkers(successor, terminated | cut), (state, action, reward, successor, terminated)
 
-    moved, steps = jax.lax.scan(step, walkers, (noises, restarts, cuts))
+    walk = functools.partial(jax.lax.scan, step, walkers, (noises, restarts, cuts))
+    moved, steps = as_one_kernel(walk) if needs_only_gathers(problem, policy) else walk()
     taken = Trajectories._make([*steps, steps[-1] | cuts])
     raised = jax.vmap(jax.vmap(lambda s, a, r: problem.faults(problem.view(s), a, r)))(*steps[:3])
     faults = 0 if raised is None else union(jnp.where(index < lanes, raised, 0).ravel())

@@ -62,7 +62,8 @@ def run_on(
                 expected = {str(run.task): digests[str(run.task)] for run in runs}
                 task = _Task(runs, groups[index].shape, parcel, expected, version)
                 out[client.submit(task.run, pure=False)] = index, runs
-        with contextlib.suppress(TimeoutError):  # To notice workers that have joined.
+        # Waiting ends now and then, to notice workers that have joined.
+        with client.as_current(), contextlib.suppress(TimeoutError):
             distributed.wait(list(out), POLL_SECONDS, "FIRST_COMPLETED")
         for future in [future for future in out if future.done()]:
             index, runs = out.pop(future)

@@ -18,7 +18,7 @@ from cpi_jax._src.algorithms.interface import Stop
 from cpi_jax._src.base.noise import split
 from cpi_jax._src.base.pytree import i32, select, take
 from cpi_jax._src.policies.policy import Policy
-from cpi_jax._src.runs.compiled import compiler_options
+from cpi_jax._src.runs.compiled import Program
 from cpi_jax._src.sampling.lanes import Jobs, run_jobs
 from cpi_jax._src.sampling.meter import Meter
 from cpi_jax._src.sweeps.curves import Point, measure
@@ -87,7 +87,7 @@ def finish(now: Progress) -> tuple[driver.Run, Point]:
 
 
 @functools.cache
-def program(layout: Layout) -> Callable[..., tuple[driver.Run, Point]]:
+def program(layout: Layout) -> Program:
     """`(shared, own, seeds, counts) -> (runs, curves)`.
 
     `shared` and `own` are `Inputs`, each with None for the leaves that the other holds. Those of
@@ -128,7 +128,7 @@ def program(layout: Layout) -> Callable[..., tuple[driver.Run, Point]]:
         out_specs=dealt,
         check_vma=False,
     )
-    return jax.jit(sharded, compiler_options=compiler_options())
+    return Program(sharded, f"sweep_{layout.width}_{layout.length}", hints=layout.width == 1)
 
 
 def _for_each(function: Callable[..., Any], width: int) -> Callable[..., Any]:

@@ -74,7 +74,6 @@ class Sweep:
                 dtype=kinds,
                 keep_default_na=False,
                 na_values=[""],
-                float_precision="round_trip",
             )
             if missing := [column for column in needed if column not in table]:
                 raise ValueError(f"it has no column {missing[0]}")
@@ -85,5 +84,6 @@ class Sweep:
                 "Run the sweep's command again to rebuild it."
             ) from None
         for column in table.select_dtypes(exclude=["number", "bool"]):
-            table[column] = table[column].map(lambda x: unmarked(x) if isinstance(x, str) else x)
+            cells = table[column].map(lambda x: unmarked(x) if isinstance(x, str) else x)
+            table[column] = cells.astype(object)
         return table

@@ -1,17 +1,20 @@
 """The chooser for tables: pool every transition that it samples, and bootstrap on the pool."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from cpi_jax._src.algorithms.choosers.chooser import Chooser
+from cpi_jax._src.base.kernels import as_one_kernel
 from cpi_jax._src.base.noise import MAX_TIME, Noise, happens
 from cpi_jax._src.base.pytree import Scalar, f32, i32, lookup, static
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.policies.table import TablePolicy, tabulate
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP, require_table, successor
+from cpi_jax._src.sampling.lanes import sum_in_shares
 from cpi_jax._src.sampling.meter import Meter
 from cpi_jax._src.sampling.rollouts import horizon_for
 
@@ -118,28 +121,39 @@ def _explore(
     # which costs a fraction of moving on.
     walkers = i32(jnp.clip(steps * gap / actions, 16, WALKERS))
     repeats = jnp.clip(steps // min(max(2**19, 64 * table.mask.size), 2**30), 1, MAX_REPEATS)
-    every_action, restart = i32(jnp.arange(actions))[:, None], jax.vmap(table.draw_restart)
+    restart = jax.vmap(table.draw_restart)
 
-    def walk(carry: tuple[jax.Array, jax.Array, Noise, jax.Array]) -> tuple:
+    def going(carry: tuple[jax.Array, jax.Array, Noise, jax.Array]) -> jax.Array:
+        return (carry[-1] >= actions) & (carry[-2].time[0] < MAX_TIME - MAX_REPEATS)
+
+    def walk(device: Any, devices: int, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Every device makes every move, and its own share of the tries before it."""
         counts, state, noise, left = carry
         view, times = jax.vmap(table.view)(state), jnp.clip(left // (WALKERS * actions), 1, repeats)
         tried = view.mask.T & (walker < jnp.minimum(walkers, left // actions))
 
-        def try_all(_: jax.Array, inner: tuple[jax.Array, Noise]) -> tuple[jax.Array, Noise]:
-            counts, noise = inner
-            outcomes = table.draw_outcome(noise, state, every_action)
-            return counts.at[outcomes].add(i32(tried)), noise.after(i32(1))
+        def try_all(turn: jax.Array, counts: jax.Array) -> jax.Array:
+            world = as_one_kernel(lambda: noise.after(device + devices * turn).world)
+            outcomes = table.draw_outcome(world, state, i32(jnp.arange(actions))[:, None])
+            return counts.at[outcomes.ravel().astype(jnp.uint32)].add(i32(tried).ravel())
 
-        counts, after = jax.lax.fori_loop(i32(0), times, try_all, (counts, noise))
-        # The same noise gives the same outcome, so this follows a step that was just counted.
-        moved, _, ended = table.transition(noise, state, act(noise, view))
-        state = jnp.where(ended | happens(noise.coin, restart_rate), restart(after), moved)
-        return counts, state, after, left - times * i32(tried.sum())
+        def move() -> tuple[jax.Array, Noise]:
+            # The same noise gives the same outcome, so this follows a step that was counted.
+            moved, _, ended = table.transition(noise, state, act(noise, view))
+            after = noise.after(times)
+            return jnp.where(
+                ended | happens(noise.coin, restart_rate), restart(after), moved
+            ), after
 
-    noise = Noise.of(key, walker)
-    counts, *_, left = jax.lax.while_loop(
-        lambda carry: (carry[-1] >= actions) & (carry[-2].time[0] < MAX_TIME - MAX_REPEATS),
-        walk,
-        (jnp.zeros(table.pair.shape, jnp.int32), restart(noise), noise, steps),
-    )
-    return f32(counts), meter.charged(steps - left)
+        counts = jax.lax.fori_loop(
+            i32(0), (times - device + devices - 1) // devices, try_all, counts
+        )
+        return counts, *as_one_kernel(move), left - times * i32(tried.sum())
+
+    def share(device: Any, devices: int) -> jax.Array:
+        noise = Noise.of(key, walker)
+        start = jnp.zeros(table.pair.shape, jnp.int32), restart(noise), noise, steps
+        return jax.lax.while_loop(going, functools.partial(walk, device, devices), start)[0]
+
+    counts = sum_in_shares(share)
+    return f32(counts), meter.charged(counts.sum())

@@ -1,0 +1,81 @@
+"""Keeps whole executables beside JAX's compilation cache, if it has one.
+
+JAX finds a cached program only after tracing it, which takes seconds. A program that holds none
+of a user's code is determined by our source, the versions and its arguments' structure, so it can
+be found without. Like JAX's cache, the folder must be private: what is in it gets run.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import os
+import pickle
+import platform
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+
+from cpi_jax._src.formats.files import write_atomically
+from cpi_jax._src.problem.table import Labels
+
+MOST_KEPT = 64  # In memory for each program, and on disk in all.
+SOURCE = Path(__file__).parents[1]
+
+
+def cached(name: str, arguments: Any, signature: Any, build: Callable[[], Any]) -> Any:
+    """What `build` gives, or gave in an earlier process."""
+    folder, shape = jax.config.jax_compilation_cache_dir, _describe(arguments)
+    usable = folder and os.path.isdir(folder) and jax.config.jax_enable_compilation_cache
+    if not usable or shape is None or jax.default_backend() != "cpu":
+        return build()
+    key = repr((name, shape, signature[1:], _surroundings(), sorted(jax.config.values.items())))
+    path = Path(folder) / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.executable"
+    with contextlib.suppress(Exception):  # It is missing, damaged or for another processor.
+        found = serialize_executable.deserialize_and_load(
+            *pickle.loads(path.read_bytes()), execution_devices=jax.local_devices()
+        )
+        path.touch()
+        return found
+    executable = build()
+    with contextlib.suppress(OSError, ValueError, TypeError, jax.errors.JaxRuntimeError):
+        write_atomically(path, pickle.dumps(serialize_executable.serialize(executable)))
+        for old in sorted(path.parent.glob("*.executable"), key=os.path.getmtime)[:-MOST_KEPT]:
+            old.unlink()
+    return executable
+
+
+def _describe(node: Any) -> str | None:
+    """Everything static in `node`, or None if any of it is not ours."""
+    parts: list[Any]
+    if node is None or isinstance(node, str | int | float):
+        return repr(node)
+    if hasattr(node, "dtype"):
+        return "array"
+    if isinstance(node, Labels):
+        return repr((node.states, node.actions))
+    if type(node).__module__.partition(".")[0] not in ("builtins", "cpi_jax") or callable(node):
+        return None
+    if dataclasses.is_dataclass(node):
+        parts = [getattr(node, field.name) for field in dataclasses.fields(node)]
+    elif isinstance(node, tuple | list | dict):
+        parts = list(node.items() if isinstance(node, dict) else node)
+    else:
+        return None
+    inner = list(map(_describe, parts))
+    return None if None in inner else f"{type(node).__qualname__}{inner}"
+
+
+@functools.cache
+def _surroundings() -> str:
+    import jaxlib
+
+    digest = hashlib.sha256()
+    for path in sorted(SOURCE.rglob("*.py")):
+        digest.update(path.read_bytes())
+    neighbours = sorted(path.name for path in Path(jax.__file__).parents[1].glob("*.dist-info"))
+    machine = platform.node(), platform.machine(), jax.local_device_count(), os.getenv("XLA_FLAGS")
+    return repr((digest.hexdigest(), jax.__version__, jaxlib.__version__, neighbours, machine))
