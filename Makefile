@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint benchmarks
 
 setup: $(VENV)/.installed
 
@@ -22,3 +22,14 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# rejax needs an older gymnax than we do, and mdpax would bring CUDA with it.
+.peers/.installed:
+	$(PYTHON) -m venv .peers
+	.peers/bin/python -m pip install --quiet rejax==0.1.3 gymnax==0.0.9 mdpsolver==0.10.2 \
+		hydra-core jaxtyping loguru numpyro orbax-checkpoint $(PEER_PACKAGES)
+	.peers/bin/python -m pip install --quiet --no-deps mdpax==0.2.2
+	touch $@
+
+benchmarks: setup .peers/.installed
+	PEERS=.peers/bin/python $(BIN)/python -m experiments.benchmarks

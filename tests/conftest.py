@@ -4,6 +4,10 @@ from pathlib import Path
 import jax
 import pytest
 
+# Most of the tests' time goes into compiling, which XLA's older code generator does in half.
+if jax.__version_info__ < (0, 11):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
 # With two devices, `solve` and `evaluate` take the sharded path, and `run` the plain one.
 jax.config.update("jax_num_cpu_devices", 2)
 

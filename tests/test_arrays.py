@@ -82,6 +82,11 @@ def test_masks_and_inputs_left_unchanged():
         np.testing.assert_array_equal(array, copy)
 
 
+def test_terminal_states_earn_nothing_whatever_their_rows_say():
+    moves = np.array([[[0, 1]], [[0, 1]]])
+    assert optimal(moves, [1, 5], terminal=[False, True]).tolist() == [1, 0]
+
+
 def test_memory_follows_the_non_zeros():
     size = 100_000
     step = scipy.sparse.eye_array(size, k=-1, format="lil")

@@ -96,13 +96,10 @@ def test_an_interrupted_solve_resumes_and_ends_as_an_undisturbed_one(cli, monkey
     assert cli(f"{line} --out run")["stop_reason"] == "interrupted"
     assert "another seed" in cli(f"{line} --out run --seed 1", status=2)
     assert "model or first policy" in cli(f"{line} --out run --start 3", status=2)
+    assert "already holds" in cli("solve chain --method exact --out run", status=2)
     assert cli(f"{line} --out run") == calm
     assert rounds == sorted(set(rounds))  # No round was repeated.
-    assert sorted(path.name for path in Path("run").iterdir()) == [
-        "policy.csv",
-        "policy.npz",
-        "run.json",
-    ]
+    assert not Path("run/checkpoint.npz").exists()
 
 
 def test_starts_and_restarts_from_names_and_files(cli):

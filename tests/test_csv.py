@@ -97,6 +97,20 @@ def test_size_is_checked_before_reading(tmp_path, monkeypatch):
         cpi_jax.read_model(tmp_path / "model.csv.gz", discount=0.5)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        HEADER.replace(",", ";") + "0;a;0,0;1,0;1,5",
+        '"state" "action" "next_state" "probability" "reward"\n"1" 0 "a" 0 1 1.5',
+        "s,a,s',p (%),r\n0,a,0,100,1.5",
+    ],
+    ids=["pandas", "R", "textbook"],
+)
+def test_what_other_programs_write(tmp_path, text):
+    table = read(tmp_path, text)
+    assert (table.states, exact.values(table, None)) == ((0,), 3)
+
+
 def test_a_trailing_zero_makes_no_new_state(tmp_path):
     assert read(tmp_path, f"{HEADER}1,go,1.0,1,1\n").states == (1,)
 
@@ -132,6 +146,11 @@ def test_column_order_case_and_the_terminated_flag(tmp_path):
         (f"terminal,{HEADER}1,0,0,0,1,1", "name it terminated"),
         (f"Reward,{HEADER}1,0,0,0,1,1", "2 columns for reward"),
         (f"terminated,{HEADER}maybe,0,0,0,1,1", "Line 2: terminated is 'maybe'"),
+        (HEADER + "0,a,0,1,1\n#0,b,0,1,500", "Line 3 begins with #"),
+        (HEADER + "1,a,1.0,0.5,1\n1,a,end,0.5,1", "'1' and '1.0' are the same number"),
+        (HEADER + '1000,a,"1,000",1,1', "same number"),
+        (HEADER.replace(",", "\t") + "0\t0\t0\t1\t1.250", "could be"),
+        (HEADER.replace("reward", "-cost") + "0,0,0,1,1", "No column is named reward or cost"),
         ("PK\x03\x04", "workbook"),
     ],
 )

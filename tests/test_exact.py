@@ -80,6 +80,22 @@ def test_values_and_policy_are_within_the_error_bound(tolerance):
     )
 
 
+def test_a_huge_penalty_hides_no_ordinary_difference():
+    columns = [0, 0, 1, 2], [0, 1, 0, 0], [0, 1, 1, 2], 1, [0.01, 0, 0.02, -1e9]
+    assert exact.optimum(cpi_jax.tabular(*columns, discount=0.99)).values[0] == pytest.approx(1.98)
+
+
+def test_slow_models_of_very_different_scales_converge_in_one_list():
+    random, tables = np.random.default_rng(0), []
+    for size in random.integers(2, 200, 40):
+        state, action = np.divmod(np.repeat(np.arange(2 * size), 2), 2)
+        after = np.clip(state + random.integers(-1, 2, len(state)), 0, size - 1)
+        reward = random.normal(size=len(state)) * 10.0 ** random.integers(-6, 7)
+        discount = random.choice([0, 0.9, 0.9999])
+        tables.append(cpi_jax.tabular(state, action, after, 0.5, reward, discount=discount))
+    assert all(found.converged and found.iterations < 200 for found in exact.optimum(tables))
+
+
 def test_exact_results_are_float64_and_leave_jax_alone():
     result = cpi_jax.solve(forest(0.9), cpi_jax.Exact())
     assert result.values.dtype == np.float64

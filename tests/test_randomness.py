@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,10 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cpi_jax._src.base.count import Count
-from cpi_jax._src.base.noise import Noise, happens
+from cpi_jax._src.base.noise import WORLD, Noise, happens, split
 from cpi_jax._src.policies.policy import draw_from, row_sampler
 from cpi_jax._src.problem.alias import build_alias, build_single_alias, padded_widths
 
+FIRST_KEY = split(jax.random.key(0))[0]
 weights = st.lists(st.sampled_from([0, 1e-7, 0.1, 1, 1, 3, 1000]), min_size=1, max_size=9).filter(
     any
 )
@@ -18,20 +21,61 @@ weights = st.lists(st.sampled_from([0, 1e-7, 0.1, 1, 1, 3, 1000]), min_size=1, m
 
 @pytest.fixture(scope="module")
 def noise():
-    return Noise.of(jax.random.split(jax.random.key(0))[0], jnp.arange(2**20))
+    return Noise.of(FIRST_KEY, jnp.arange(2**20))
 
 
 @pytest.mark.parametrize("shift", [0, 14, 27])
-@pytest.mark.parametrize("neighbour", ["lane", "time", "slot", "key"])
+@pytest.mark.parametrize("neighbour", ["lane", "time", "slot", "key", "descendant", "user"])
 def test_words_are_uniform_and_independent(noise, neighbour, shift):
     other = {
         "lane": lambda: jnp.roll(noise.action, 1),
         "time": lambda: noise.after(1).action,
         "slot": lambda: noise.coin,
-        "key": lambda: Noise.of(jax.random.split(jax.random.key(0))[1], jnp.arange(2**20)).action,
+        "key": lambda: Noise.of(split(jax.random.key(0))[1], jnp.arange(2**20)).action,
+        "descendant": lambda: Noise.of(split(FIRST_KEY)[0], jnp.arange(2**20)).action,
+        "user": lambda: jax.vmap(lambda each: each.call(WORLD, jax.random.bits))(noise),
     }[neighbour]()
     cells = np.asarray((noise.action >> shift & 31) * 32 + (other >> shift & 31))
     assert 1e-4 < scipy.stats.chisquare(np.bincount(cells, minlength=1024)).pvalue < 1 - 1e-4
+
+
+def test_a_users_key_gives_independent_draws_however_it_is_used(noise):
+    def draws(key):
+        keys = [*jax.random.split(key, 3), *(jax.random.fold_in(key, n) for n in (0, 1, 2**24))]
+        return jnp.stack([*jax.random.bits(key, (3,)), *map(jax.random.bits, keys)])
+
+    words = np.asarray(jax.jit(jax.vmap(lambda each: each.call(WORLD, draws)))(noise)).T
+    for shift in (0, 28):
+        for one, other in itertools.combinations(words >> shift & 15, 2):
+            assert scipy.stats.chisquare(np.bincount(16 * one + other, minlength=256)).pvalue > 1e-5
+
+
+def test_a_users_key_has_rare_events_and_every_distribution(noise):
+    rare = jax.jit(
+        jax.vmap(lambda each: each.call(WORLD, lambda k: (jax.random.bits(k, (64,)) < 4295).sum()))
+    )
+    assert scipy.stats.binomtest(int(rare(noise).sum()), 2**26, 1e-6).pvalue > 1e-3
+    few = jax.tree.map(lambda leaf: leaf[:20_000], noise)
+    normal, poisson = (
+        jax.vmap(lambda each, draw=draw: each.call(WORLD, draw))(few)
+        for draw in (jax.random.normal, lambda key: jax.random.poisson(key, 3.0))
+    )
+    assert scipy.stats.kstest(normal, "norm").pvalue > 1e-3
+    assert (float(poisson.mean()), float(poisson.var())) == (
+        pytest.approx(3, abs=0.05),
+        pytest.approx(3, abs=0.15),
+    )
+
+
+def test_a_long_line_of_keys_never_repeats_and_stays_uniform():
+    def step(key, _):
+        fresh, key = split(key)
+        return key, jax.random.key_data(fresh)
+
+    words = np.asarray(jax.lax.scan(step, jax.random.key(0), length=2**20)[1])
+    assert len(np.unique(words.view(np.uint64))) == 2**20
+    for one, other in [(words[:, 0], words[:, 1]), (words[::2, 0], words[1::2, 0])]:
+        assert scipy.stats.chisquare(np.bincount((one >> 27) * 32 + (other >> 27))).pvalue > 1e-4
 
 
 def test_rare_outcomes_are_drawn_at_their_rate(noise):

@@ -51,6 +51,14 @@ def test_what_pandas_and_numpy_write(tmp_path):
     for content in (",0,1\n1,.25,.75\n5,1,\n9,.5,.5", "0,1\n.25,.75\n1,0\n.5,.5"):
         assert cpi_jax.read_policy(written(tmp_path, content), NUMBERED).tolist() == POLICY
     assert cpi_jax.read_weights(written(tmp_path, ",0\n1,1\n9,7"), NUMBERED).tolist() == WEIGHTS
+    for content in (
+        "work,café\n7,1",
+        ",count,state\n0,7,work\n1,1,café",
+        "state,p (%)\nwork,87.5\ncafé,12.5%",
+    ):
+        assert cpi_jax.read_weights(written(tmp_path, content), NAMED).tolist() == WEIGHTS
+    with pytest.raises(InputError, match="shape"):
+        cpi_jax.read_policy(written(tmp_path, "1,0\n" * 4), NUMBERED)
     np.save(tmp_path / "w.npy", [1, 0, 7])
     assert cpi_jax.read_weights(tmp_path / "w.npy", NAMED).tolist() == WEIGHTS
     chosen = written(tmp_path, "state,action\ncafé,rest\nhome,go\nwork,go\n")
@@ -73,6 +81,11 @@ def test_what_pandas_and_numpy_write(tmp_path):
         ("weights", "home,1\nhome,2", "Line 2 repeats"),
         ("weights", "home,-1\nwork,2", "non-negative"),
         ("weights", "", "empty"),
+        ("weights", "state,start,restart\nhome,1,1", "a column named weight"),
+        ("weights", "state\nhome\nwork", "a column named weight"),
+        ("weights", "hmoe,NA\nwork,1", "expected a state and a weight"),
+        ("policy", "state,action (old),action (new)\nhome,go,rest", "more than one column"),
+        ("policy", "home,go\nwork,rest", "expected a header"),
     ],
 )
 def test_bad_files_name_the_cause(tmp_path, read, content, complaint):

@@ -55,6 +55,8 @@ def test_a_run_keeps_its_id_however_it_is_asked_for():
         ({"model": "garnet:seed=1", "model_seeds": 2}, "has a seed already"),
         ({"model": "chain", "model_seeds": 2}, "Unknown option of chain 'seed'"),
         ({"restart": "unifrom"}, "Did you mean 'uniform'"),
+        ({"methods": {"exact": {"horizon": "x"}}}, "horizon must be"),
+        ({"group": [{"methods": {"a": {"method": m}}} for m in ("cpi", "pg")]}, "label of its own"),
         ({"discount": 1}, "discount of at most"),
         ({"seeds": 10**4, "model_seeds": 10**4}, "limit"),
     ],

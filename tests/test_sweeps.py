@@ -4,12 +4,15 @@ import shutil
 from pathlib import Path
 
 import filelock
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 
 import cpi_jax
 from cpi_jax import InputError, methods
+from cpi_jax._src.policies.coerce import as_policy
+from cpi_jax._src.runs.identity import digest_of, same_digest
 from cpi_jax._src.sweeps import batches
 from tests.support import walk
 
@@ -151,9 +154,45 @@ def test_files_are_found_beside_the_spec_and_may_not_change(tmp_path):
         cpi_jax.sweep(tmp_path / "s.toml", tmp_path)
 
 
+def test_problems_that_differ_are_never_compared(tmp_path):
+    groups = [
+        {"discount": g, "methods": {name: {"method": "exact"}}}
+        for g, name in [(0.5, "a"), (0.9, "b")]
+    ]
+    found = cpi_jax.sweep({"model": "chain:n=4", "group": groups}, tmp_path)
+    assert found.summary()["problem"].tolist() == [
+        "chain:n=4, discount=0.5",
+        "chain:n=4, discount=0.9",
+    ]
+    assert found.improvements().empty
+
+
+def test_a_simulator_is_known_by_its_program():
+    def digest(goal=20, sign=1.0):
+        def step(key, state, action):
+            position = state[0] + action
+            return (position, jax.random.split(state[1])[0]), sign * action, position == goal
+
+        problem = cpi_jax.Problem(
+            step=step,
+            restart=lambda key: (0, key),
+            observe=lambda state: state[0],
+            num_actions=2,
+            reward_range=(-1, 1),
+            discount=0.9,
+        )
+        return digest_of(problem, as_policy(problem, None))
+
+    usual, rare, flipped = digest(), digest(goal=10), digest(sign=-1.0)
+    assert same_digest(usual, digest())
+    assert not same_digest(usual, rare)
+    assert same_digest(usual, usual | {"traced_by": "another JAX", "hash": ""})
+    assert not same_digest(usual, flipped | {"traced_by": "another JAX"})
+
+
 def test_a_batch_that_fails_is_recorded_and_tried_again(whole, tmp_path, monkeypatch):
     def broken(layout):
-        raise batches.jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
 
     with monkeypatch.context() as patch:
         patch.setattr(batches, "program", broken)
@@ -167,7 +206,7 @@ def test_a_batch_too_large_for_the_memory_is_halved(whole, tmp_path, monkeypatch
     def small(layout):
         widths.append(layout.width)
         if layout.width > 1:
-            raise batches.jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
         return real(layout)
 
     monkeypatch.setattr(batches, "program", small)

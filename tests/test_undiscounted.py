@@ -20,6 +20,11 @@ def table_of(*outcomes):
         ([(0, 0, 0, 1, 0), (0, 1, 1, 1, 1)], [1, 0]),  # Waiting ties with leaving, but never pays.
         ([(0, 0, 1, 1, 0), (1, 0, 0, 1, 0), (1, 1, 2, 1, -5)], [0, 0, 0]),
         ([(0, 0, 1, 1, 1), (1, 0, 0, 1, -1), (1, 1, 2, 1, 3)], [4, 3, 0]),  # A loop that nets 0.
+        ([(0, 0, 0, 0.4, 3), (0, 0, 0, 0.6, -2), (0, 1, 1, 1, -1)], [0, 0]),  # A fair bet.
+        (
+            [(0, 0, 2, 1, 0), (0, 1, 0, 0.9999, 1e-3), (0, 1, 2, 1e-4, 1e-3), (1, 0, 2, 1, -1e12)],
+            [10, -1e12, 0],  # A huge penalty elsewhere hides no small gain.
+        ),
     ],
 )
 def test_small_cases_and_their_policies(outcomes, answer):
@@ -70,6 +75,12 @@ def test_episodes_too_long_for_float64_are_refused():
     assert exact.optimum(table).values[0] == -60
     with pytest.raises(InputError, match="too long"):
         exact.values(table, None)
+
+
+def test_a_first_policy_that_would_take_too_long_is_replaced():
+    risky = [(s, 0, after, p, -1) for s in range(60) for after, p in [(s + 1, 0.6), (0, 0.4)]]
+    safe = [(s, 1, after, 0.5, -1) for s in range(60) for after in (s + 1, s)]
+    assert exact.optimum(table_of(*risky, *safe)).values[0] == pytest.approx(-120 + 1 / 3)
 
 
 def test_random_models_agree_with_a_search_of_all_policies():

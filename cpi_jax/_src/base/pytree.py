@@ -84,6 +84,15 @@ def i32(value: Any) -> jax.Array:
     return jnp.asarray(value).astype(jnp.int32)
 
 
+def is_key(array: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(array), jax.dtypes.prng_key)
+
+
+def without_key_type(array: Any) -> Any:
+    """A random key's words, and any other array as it is."""
+    return jax.random.key_data(array) if is_key(array) else array
+
+
 def select(condition: jax.Array, chosen: T, other: T) -> T:
     """`jnp.where` on trees, with `condition` matched to the leading axes of each leaf."""
 

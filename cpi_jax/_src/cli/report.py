@@ -11,6 +11,10 @@ from cpi_jax._src.problem.table import TabularMDP
 from cpi_jax._src.runs.result import Evaluation, Interval, Result, rounded
 
 SHOWN, MOST_ROWS = 12, 120
+FOOTNOTE = (
+    "Interquartile means, with 95% bootstrap intervals.\n"
+    "An update of pg, npg or ppo covers many gradient steps, whose losses can cancel."
+)
 REASONS = {
     "converged": "within the tolerance",
     "stalled": "it found nothing better",
@@ -96,7 +100,7 @@ def describe_summary(summary: Any) -> str:
             rows.append([row["variant"], runs, *figures, steps, losing])
         parts.append("\n".join([str(problem), *_aligned(rows)]))
     more = f"{len(summary) - MOST_ROWS:,} more rows are left out. " * (len(summary) > MOST_ROWS)
-    return "\n\n".join([*parts, f"{more}Interquartile means, with 95% bootstrap intervals."])
+    return "\n\n".join([*parts, more + FOOTNOTE])
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:

@@ -22,10 +22,9 @@ from cpi_jax._src.cli.options import (
 )
 from cpi_jax._src.cli.terminal import progress_bar, working
 
-CHECKPOINT = "checkpoint.npz"
-
 
 def solve(
+    context: typer.Context,
     model: Model,
     method: Annotated[str, option("See `cpi-jax list`.", "NAME")] = "cpi",
     discount: Discount = None,
@@ -68,6 +67,7 @@ def solve(
 ) -> None:
     """Find a better policy, and say what is certain about it."""
     from cpi_jax._src.cli import report
+    from cpi_jax._src.formats import files
     from cpi_jax._src.names import methods, models, policies
     from cpi_jax._src.runs import solve as solving
     from cpi_jax._src.runs import storage
@@ -95,7 +95,9 @@ def solve(
         steps = None if budget is None else check_count("--budget", budget, 1, 10**18)
         problem = models.with_starts(models.named_model(model).at(discount), start, restart)
         first = None if init is None else policies.named_policy(init, problem, code or [])
-        checkpoint = out and out / CHECKPOINT
+        checkpoint = out and out / storage.CHECKPOINT
+        if out:
+            context.with_resource(files.locked(out))
         # Only the run that wrote a checkpoint may replace what was saved beside it.
         if out and checkpoint and (method == "exact" or not checkpoint.exists()):
             storage.prepare(out)

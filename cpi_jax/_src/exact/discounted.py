@@ -1,4 +1,4 @@
-"""The optimum at a discount below 1, by modified policy iteration."""
+"""The optimum at a discount below 1, by modified and then plain policy iteration."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from cpi_jax._src.exact.linear import EPSILON, Matrices, solve_chain
 
-PATIENCE = 8  # Improvements before we suspect that rewards are spreading a step at a time.
+PATIENCE = 16  # Rounds of the modified kind. A model that mixes fast needs about seven.
 FORCING = 0.01  # Each policy is evaluated to this share of the present error.
 
 
@@ -27,38 +27,65 @@ def usual_tolerance(scale: Any, steps: Any) -> Any:
     return np.maximum(1e-9 * scale, 32 * rounding_of(scale) * steps)
 
 
-def optima(model: Matrices, tolerance: float | None, max_iterations: int) -> list[Solution]:
-    """One solution for each block. The error bound comes from the last backup alone."""
+def approach(model: Matrices, tolerance: float | None, max_iterations: int) -> list[Solution]:
+    """Modified policy iteration in every block, for as long as it makes quick progress."""
     states, steps = np.arange(len(model.rewards)), 1 / (1 - model.discount)
-    values, q, actions = np.zeros(len(states)), model.rewards, -1 - states
-    settled, errors = 0, [np.inf]
-    for iteration in range(max_iterations + 1):
-        previous, actions = actions, q.argmax(1)
+    values, q, before = np.zeros(len(states)), model.rewards, np.inf
+    for iteration in range(PATIENCE + 1):
+        actions = q.argmax(1)
         best = q[states, actions]
         estimate, error = model.extrapolated(best, best - values)
         scale = np.maximum.reduceat(abs(estimate), model.first)
         # V* and the greedy policy's values both lie within `error` of the estimate.
-        error = 2 * error + rounding_of(scale) * steps
-        errors.append(error.max())
-        usual = usual_tolerance(scale, steps)
+        error, usual = 2 * error + rounding_of(scale) * steps, usual_tolerance(scale, steps)
         goal = np.maximum(usual if tolerance is None else tolerance, 1e-300)
-        # Once only rounding changes the policy, or nothing does, more rounds will not help.
-        stuck = np.array_equal(previous, actions) or (error <= usual).all()
-        settled = settled + 1 if stuck and not errors[-1] < 0.5 * errors[-2] else 0
-        if (error <= goal).all() or settled == 2 or iteration == max_iterations:
+        going = (error > goal) & (error < 0.9 * before)
+        if not going.any() or iteration in (PATIENCE, max_iterations):
             break
-        if iteration == PATIENCE and errors[-1] > 1e-3 * errors[1]:
-            # The uniform policy's values point towards every reward, however far away it is.
-            # Both these and ours are lower bounds, so their maximum is one too.
-            allowed = np.isfinite(model.rewards)
-            uniform = solve_chain(*model.under(allowed / allowed.sum(1, keepdims=True)))
-            values = np.maximum(uniform, estimate - model.by_state(error))
-        else:
-            accuracy = np.maximum(FORCING * error / (1 + iteration), goal / 8)
-            values = model.solve(*model.following(actions), best, accuracy)
-        q = model.action_values(values)
+        accuracy = np.maximum(FORCING * error / (1 + iteration), goal / 8)
+        values = model.sweep(*model.following(actions), best, accuracy)
+        q, before = model.action_values(values), error
     blocks = map(slice, model.first, [*model.first[1:], None])
     return [
         Solution(actions[block], estimate[block], error[place], usual[place], iteration)
         for place, block in enumerate(blocks)
     ]
+
+
+def finish(model: Matrices, near: Solution, max_iterations: int) -> Solution:
+    """Policy iteration on one table, until no action is better by more than rounding."""
+    states, steps = np.arange(len(model.rewards)), 1 / (1 - model.discount[0])
+    actions, values, best = near.actions, near.values, np.full(len(states), -np.inf)
+    if near.error > 1e-3 * abs(values).max():
+        # The uniform policy's values point towards every reward, however far away it is.
+        allowed = np.isfinite(model.rewards)
+        uniform = solve_chain(*model.under(allowed / allowed.sum(1, keepdims=True)))
+        actions = model.action_values(np.maximum(uniform, values - near.error)).argmax(1)
+    for iteration in range(near.iterations + 1, max_iterations + 1):
+        values = solve_chain(*model.following(actions), values)
+        q = model.action_values(values)
+        proposal, _, noise = improved(model, q, values, actions)
+        if np.array_equal(proposal, actions) or not (values > best + noise).any():
+            break
+        if iteration < max_iterations:
+            actions, best = proposal, np.maximum(best, values)
+    residual = abs(q.max(1) - values).max() + abs(q[states, actions] - values).max()
+    scale = abs(values).max()
+    error = (residual + rounding_of(scale)) * steps
+    return Solution(actions, values, error, usual_tolerance(scale, steps), iteration)
+
+
+def improved(
+    model: Matrices, q: np.ndarray, values: np.ndarray, actions: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The better actions, their gains, and the noise that a gain must exceed.
+
+    Noise is judged state by state, or one huge penalty would hide every ordinary difference.
+    """
+    states, top = np.arange(len(actions)), q.argmax(1)
+    own, onward = q[states, actions], (model.moves @ abs(values)).reshape(model.rewards.shape)
+    size = (
+        abs(own) + onward[states, top % onward.shape[1]] + onward[states, actions % onward.shape[1]]
+    )
+    gain, noise = q[states, top] - own, rounding_of(size) / 2 + abs(own - values)
+    return np.where(gain > noise, top, actions), gain, noise

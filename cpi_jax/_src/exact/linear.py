@@ -54,7 +54,11 @@ class Matrices:
         block, destination, probability = block[real], destination[real], probability[real]
         pair = pair[real] + first[block] * mask.shape[1]
 
-        rewards = np.bincount(pair, probability * reward[real], mask.size).reshape(mask.shape)
+        paid = probability * reward[real]
+        rewards = np.bincount(pair, paid, mask.size)
+        if paid.min() < 0 < paid.max():  # A fair bet must come to exactly nothing.
+            rewards[abs(rewards) <= 2 * EPSILON * np.bincount(pair, abs(paid), mask.size)] = 0
+        rewards = rewards.reshape(mask.shape)
         ending = np.zeros(mask.shape, bool)
         ending.ravel()[pair[destination < 0]] = True
         onward = destination >= 0 if ending.any() else slice(None)
@@ -97,26 +101,22 @@ class Matrices:
             return per_block
         return np.repeat(per_block, np.diff(self.first, append=len(self.rewards)))
 
-    def solve(
+    def sweep(
         self, moves: Sparse, rewards: np.ndarray, guess: np.ndarray, accuracy: np.ndarray
     ) -> np.ndarray:
-        """The values of a discounted chain of this model, to about `accuracy` in each block.
+        """The values of a chain of this model, to `accuracy` in each block if that comes quickly.
 
         A chain that mixes fast needs only a few sweeps, since what is left is nearly constant.
         """
         values, before = guess, np.inf
-        while len(rewards) > DENSE_SIZE:
+        while True:
             for _ in range(4):
                 previous, values = values, moves @ values
                 values += rewards
             better, error = self.extrapolated(values, values - previous)
-            excess = (error / accuracy).max()
-            if excess <= 1:
+            if not ((error > accuracy) & (error < 0.8 * before)).any():
                 return better
-            if not excess < 0.8 * before:
-                break
-            before = excess
-        return solve_chain(moves, rewards, values)
+            before = error
 
 
 _KNOWN: "weakref.WeakKeyDictionary[TabularMDP, Matrices]" = weakref.WeakKeyDictionary()

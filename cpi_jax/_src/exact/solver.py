@@ -41,7 +41,8 @@ class Optimum:
 def values(table: TabularMDP, policy: PolicyLike, *, horizon: int | None = None) -> np.ndarray:
     """V_π(s) = E Σ γᵗ rₜ in every state, over `horizon` steps or all.
 
-    At discount 1 with no horizon, the policy must end the episode or stop earning.
+    At discount 1 with no horizon, the policy must end the episode or stop earning. On a table
+    of costs, these are the negated costs.
     """
     table = require_table(table, "An exact value")
     if isinstance(policy, Schedule):
@@ -65,11 +66,13 @@ def optimum(  # type: ignore[misc]
     horizon: int | None = None,
     max_iterations: int = 10_000,
 ) -> Optimum | list[Optimum]:
-    """The optimum of a table, or of each in a list, which is faster than a loop.
+    """The optimum of a table, or of each in a list, which with a tolerance is faster than a loop.
+
+    On a table of costs, values here are in rewards: the negated costs.
 
     Args:
-        tolerance: the error to reach. Default: 1e-9 times the largest value, or what float64
-            can resolve at this discount.
+        tolerance: stop at this error. Default: go on until no action is better, and count as
+            converged within 1e-9 times the largest value, or what float64 resolves.
         horizon: maximise the return over this many steps.
     """
     given = table if (several := isinstance(table, Sequence)) else [table]
@@ -83,8 +86,7 @@ def optimum(  # type: ignore[misc]
         elif batch[0].discount == 1:
             ends = [undiscounted.optimum(batch[0], max_iterations)]
         else:
-            model = Matrices.of_all(batch) if len(batch) > 1 else Matrices.of(batch[0])
-            ends = discounted.optima(model, tolerance, max_iterations)
+            ends = _discounted(batch, tolerance, max_iterations)
         found += [_optimum(end, batch[0].num_actions, tolerance) for end in ends]
     return found if several else found[0]
 
@@ -96,6 +98,20 @@ def occupancy(table: TabularMDP, policy: PolicyLike) -> np.ndarray:
     moves, _ = Matrices.of(table).under(as_table(table, policy))
     visits = solve_chain(moves.T.tocsr(), table.restart_distribution())
     return (1 - table.discount) * np.maximum(visits, 0)
+
+
+def _discounted(
+    batch: list[TabularMDP], tolerance: float | None, max_iterations: int
+) -> list[discounted.Solution]:
+    model = Matrices.of_all(batch) if len(batch) > 1 else Matrices.of(batch[0])
+    return [
+        near
+        if near.iterations >= max_iterations or (tolerance is not None and near.error <= tolerance)
+        else discounted.finish(Matrices.of(table), near, max_iterations)
+        for table, near in zip(
+            batch, discounted.approach(model, tolerance, max_iterations), strict=True
+        )
+    ]
 
 
 def _batches(tables: list[TabularMDP], alone: bool) -> list[list[TabularMDP]]:

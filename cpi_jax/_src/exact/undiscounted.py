@@ -1,17 +1,19 @@
 """Values at discount 1, where a policy must end the episode or stop earning."""
 
+import dataclasses
 from typing import NoReturn
 
 import numpy as np
 import scipy.sparse
 
 from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.exact.discounted import Solution, rounding_of, usual_tolerance
+from cpi_jax._src.exact.discounted import Solution, approach, finish, improved, usual_tolerance
 from cpi_jax._src.exact.linear import Matrices, Sparse, solve_chain
-from cpi_jax._src.problem.graphs import distances_to, reaching
+from cpi_jax._src.problem.graphs import distances_to, reaching, recurrent
 from cpi_jax._src.problem.table import TabularMDP
 
 ADVICE = "Use a discount below 1, or a horizon."
+NEARLY_ONE = 1 - 1e-8
 LONGEST_EPISODE = 1e10  # In expected steps. Beyond this, float64 leaves too few digits.
 
 
@@ -35,26 +37,24 @@ def optimum(table: TabularMDP, max_iterations: int) -> Solution:
     model, states, rest = Matrices.of(table), np.arange(table.num_states), table.num_actions
     resting = _resting_actions(model)
     can_rest = np.count_nonzero(resting, axis=1) > 0
-    actions, settled, total = _towards_the_end(table, model, can_rest), False, -np.inf
+    actions, best = _first_policy(table, model, can_rest), np.full(len(states), -np.inf)
     for iteration in range(1, max_iterations + 1):
-        moves, rewards = model.following(actions % rest)
-        found, steps = _solve(table, moves, rewards, actions == rest)
+        found, steps = _solve(table, *model.following(actions % rest), actions == rest)
         q = np.column_stack([model.action_values(found), np.where(can_rest, 0, -np.inf)])
-        scale, gain = abs(found).max(), q.max(1) - q[states, actions]
-        noise = rounding_of(scale) + abs(q[states, actions] - found).max()
-        proposal = np.where(gain > noise, q.argmax(1), actions)
-        while (endless := _endless(model, proposal)).any():
-            if (gain[endless & (proposal != actions)] > 4 * noise * steps).any():
-                _refuse(table, endless, "a policy can gain for ever: the return is unbounded")
-            proposal = np.where(endless, actions, proposal)
-        settled, total = np.array_equal(proposal, actions) or found.sum() <= total, found.sum()
+        proposal, gain, noise = improved(model, q, found, actions)
+        while (looping := _looping(model, proposal)).any():
+            pays = model.rewards[states, proposal % rest][looping].max() > 0
+            if pays and gain[looping].max() > 4 * steps * noise[looping].max():
+                _refuse(table, looping, "a policy can gain for ever: the return is unbounded")
+            proposal = np.where(looping, actions, proposal)
+        settled = np.array_equal(proposal, actions) or not (found > best + noise).any()
         if settled or iteration == max_iterations:
             break
-        actions = proposal
+        actions, best = proposal, np.maximum(best, found)
     at_rest = can_rest & ((actions == rest) | (found <= noise * steps))
-    error = (gain.max() + noise) * steps if settled else np.inf
+    error = (gain + noise).max() * steps if settled else np.inf
     actions = np.where(at_rest, resting.argmax(1), actions)
-    return Solution(actions, found, error, usual_tolerance(scale, 8 * steps), iteration)
+    return Solution(actions, found, error, usual_tolerance(abs(found).max(), 8 * steps), iteration)
 
 
 def _solve(
@@ -86,6 +86,25 @@ def _resting_actions(model: Matrices) -> np.ndarray:
     return resting
 
 
+def _first_policy(table: TabularMDP, model: Matrices, can_rest: np.ndarray) -> np.ndarray:
+    """One that ends, and soon enough for float64."""
+    actions, rest = _towards_the_end(table, model, can_rest), table.num_actions
+    try:
+        _solve(table, *model.following(actions % rest), can_rest)
+    except InputError:  # Minimise the number of steps instead, barely discounted.
+        going = scipy.sparse.diags_array(np.repeat(NEARLY_ONE * ~can_rest, rest), format="csr")
+        hurry = dataclasses.replace(
+            model,
+            moves=going @ model.moves,
+            rewards=np.where(np.isfinite(model.rewards), -1.0, -np.inf),
+            discount=np.array([NEARLY_ONE]),
+            ends=np.array([True]),
+        )
+        quickest = finish(hurry, approach(hurry, None, 1000)[0], 1000).actions
+        return np.where(can_rest, rest, quickest)
+    return actions
+
+
 def _towards_the_end(table: TabularMDP, model: Matrices, can_rest: np.ndarray) -> np.ndarray:
     """In each state, the action that is likeliest to bring the end closer."""
     entries, shape = model.moves.tocoo(), model.rewards.shape
@@ -101,10 +120,11 @@ def _towards_the_end(table: TabularMDP, model: Matrices, can_rest: np.ndarray) -
     return np.where(can_rest, shape[1], (chance + model.ending * ending).argmax(1))
 
 
-def _endless(model: Matrices, actions: np.ndarray) -> np.ndarray:
+def _looping(model: Matrices, actions: np.ndarray) -> np.ndarray:
+    """The states that, under these actions, come round for ever."""
     rest = model.rewards.shape[1]
     exits = (actions == rest) | model.ending[np.arange(len(actions)), actions % rest]
-    return ~reaching(exits, *model.following(actions % rest)[0].nonzero())
+    return recurrent(exits, *model.following(actions % rest)[0].nonzero())
 
 
 def _refuse(table: TabularMDP, where: np.ndarray, reason: str) -> NoReturn:

@@ -1,5 +1,6 @@
 """Tables from transition and reward arrays, in pymdptoolbox's and QuantEcon's layouts."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -22,6 +23,7 @@ def from_arrays(
     layout: str | None = None,
     pairs: tuple[Any, Any] | None = None,
     mask: Any = None,
+    terminal: Any = None,
     start: Any = None,
     restart: Any = None,
     costs: bool = False,
@@ -36,24 +38,33 @@ def from_arrays(
         layout: "ASS" or "pymdptoolbox"; "SAS" or "quantecon". It is needed if the shape fits both.
         pairs: the state and the action of each of the L rows.
         mask: (S, A), the allowed actions. A state that has none is terminal.
+        terminal: (S,), True for states where the episode is over. Their rows are not read.
         start, restart: weights by state. Default: uniform over the states that are not terminal.
         costs: `rewards` are costs, to be minimised.
     """
-    listing = array_listing(transitions, rewards, layout, pairs, mask, costs)
+    listing = array_listing(transitions, rewards, layout, pairs, mask, terminal, costs)
     return dataclasses.replace(listing, start=start, restart=restart).build(discount)
 
 
 def array_listing(
-    transitions: Any, rewards: Any, layout: str | None, pairs: Any, mask: Any, costs: bool
+    transitions: Any,
+    rewards: Any,
+    layout: str | None,
+    pairs: Any,
+    mask: Any,
+    terminal: Any,
+    costs: bool,
 ) -> Listing:
     moves, shape = _matrix("transitions", transitions)
     states = shape[-1]
     if layout is not None:
         layout = LAYOUTS[check_choice("layout", str(layout).lower(), LAYOUTS)]
     state, action, actions = _rows(shape, layout) if pairs is None else _pairs(pairs, shape)
-    allowed = (
-        np.ones(len(state), bool) if mask is None else _mask(mask, states, actions)[state, action]
-    )
+    allowed = np.ones(len(state), bool)
+    if mask is not None:
+        allowed &= _flags("mask", mask, (states, actions))[state, action]
+    if terminal is not None:
+        allowed &= ~_flags("terminal", terminal, (states,))[state]
 
     # A row with no entry gets one of probability 0, so that it is checked like any other.
     by_row = _row_rewards(rewards, shape, state, action, (states, actions), pairs is not None)
@@ -141,13 +152,12 @@ def _pairs(pairs: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, 
     return state.astype(np.int64), action.astype(np.int64), int(action.max()) + 1
 
 
-def _mask(mask: Any, states: int, actions: int) -> np.ndarray:
-    mask = np.asarray(mask.toarray() if scipy.sparse.issparse(mask) else mask)
-    if mask.shape != (states, actions) or mask.dtype.kind not in "biuf":
-        raise InputError(f"mask must have shape {(states, actions)}, not {mask.shape}.")
-    if not np.isin(mask, (0, 1)).all():
-        raise InputError("mask must hold only True and False.")
-    return mask.astype(bool)
+def _flags(name: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
+    with contextlib.suppress(ValueError):
+        flags = np.asarray(given.toarray() if scipy.sparse.issparse(given) else given)
+        if flags.shape == shape and flags.dtype.kind in "biuf" and np.isin(flags, (0, 1)).all():
+            return flags.astype(bool)
+    raise InputError(f"{name} must hold True and False, in the shape {shape}.")
 
 
 def _row_rewards(

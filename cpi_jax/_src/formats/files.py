@@ -11,8 +11,9 @@ from typing import IO, Any
 
 from cpi_jax._src.base.errors import InputError
 
-# Text that a spreadsheet would take for a formula, or that a reader would take for a number.
-_NEEDS_MARK = re.compile(r"'*(?:[=+\-@\t\r]|[\d.,]+(?:[eE][+-]?\d+)?$)")
+# Text that a spreadsheet would take for a formula, or that a reader would take for a number
+# or a comment.
+_NEEDS_MARK = re.compile(r"'*(?:[=+\-@#\t\r]|[\d.,]+(?:[eE][+-]?\d+)?$)")
 
 
 def make_folder(directory: str | os.PathLike[str]) -> Path:
@@ -24,6 +25,25 @@ def make_folder(directory: str | os.PathLike[str]) -> Path:
     if not os.access(directory, os.W_OK):
         raise InputError(f"Cannot write in the folder {directory}.")
     return directory
+
+
+@contextlib.contextmanager
+def locked(directory: str | os.PathLike[str]) -> Iterator[Path]:
+    """A folder that no other process is writing. The system unlocks it, however we end."""
+    import filelock  # Slow to import.
+
+    path = make_folder(directory)
+    lock = filelock.FileLock(path / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"Another process is writing in {path}.") from None
+    try:
+        for stale in path.glob(".*.*.[0-9]*.partial"):
+            stale.unlink()
+        yield path
+    finally:
+        lock.release()
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from cpi_jax._src.formats.text import cleaned
 from cpi_jax._src.problem.table import Label
 
 _NUMBER = re.compile(r"[+-]?(\d{1,40}(\.\d{0,40})?|\.\d{1,40})([eE][+-]?\d{1,2})?", re.ASCII)
+_WHOLE = re.compile(r"(-?\d+([.,]00?)?)?")
 
 
 class Spellings:
@@ -30,9 +31,12 @@ class Spellings:
     def labels(self) -> tuple[list[Any], np.ndarray]:
         """The sorted labels, as numbers if all are, and each code's position; −1 for a blank."""
         cells = list(map(cleaned, self._codes))
+        if all(map(_WHOLE.fullmatch, cells)):
+            cells = [cell.replace(",", ".") for cell in cells]
         names = list(filter(None, dict.fromkeys(cells)))
         numbers = list(map(number_in, names))
         if None in numbers:
+            self._refuse_twins_among(names)
             meaning: dict[str, Any] = {name: unmarked(name) for name in names}
             self._warn_of_twins(list(dict.fromkeys(meaning.values())))
         else:
@@ -48,10 +52,21 @@ class Spellings:
         for name, number in numbers.items():
             twin = first.setdefault(number, name)
             if twin != name and re.sub(r"\.0*$", "", twin) != re.sub(r"\.0*$", "", name):
-                raise InputError(
-                    f"The {self._noun}s {twin!r} and {name!r} are the same number. Spell them "
-                    f"alike if they are one {self._noun}, or give them names if they are two."
-                )
+                raise self._twins(twin, name)
+
+    def _refuse_twins_among(self, names: list[str]) -> None:
+        """A whole number that is also spelt with decimals or a thousands separator."""
+        known = set(names)
+        for name in filter(re.compile(r"-?\d[\d., ]*").fullmatch, names):
+            plain = re.sub(r"[.,]0+$", "", name), re.sub(r"[., ](?=\d{3}(\D|$))", "", name)
+            for twin in known.intersection(plain) - {name}:
+                raise self._twins(twin, name)
+
+    def _twins(self, one: str, other: str) -> InputError:
+        return InputError(
+            f"The {self._noun}s {one!r} and {other!r} are the same number. Spell them alike if "
+            f"they are one {self._noun}, or give them names if they are two."
+        )
 
     def _warn_of_twins(self, names: list[str]) -> None:
         first: dict[Any, str] = {}

@@ -75,7 +75,7 @@ def write_model(table: TabularMDP, path: str | os.PathLike[str]) -> None:
 
     def rows() -> Iterator[list[Any]]:
         described: set[int] = set()
-        for state, *cells in _rows(table, listing, bare="state_is_terminal" in extras):
+        for state, *cells in _rows(table, listing, bare="state_mark" in extras):
             new = state not in described
             own = [column[state] if new else None for column in extras.values()]
             yield [
@@ -98,7 +98,7 @@ def _state_columns(table: TabularMDP, listing: Listing) -> dict[str, list[Any]]:
     mentioned = np.isin(np.flatnonzero(table.idle), listing.outcomes.next_state).all()
     said = any(column[table.idle].any() or FEATURE in name for name, column in columns.items())
     if listing.terminal is not None or not mentioned or (said and table.idle.any()):
-        columns["state_is_terminal"] = table.terminal.astype(int)
+        columns["state_mark"] = table.terminal.astype(int)
     return {name: column.tolist() for name, column in columns.items()}
 
 

@@ -36,7 +36,8 @@ def write_npz(listing: Listing, path: Path) -> None:
 
 def read_npz(path: Path, *, layout: str | None = None) -> Listing:
     arrays = _by_our_names(read_archive(path))
-    extras: dict[str, Any] = {name: arrays.pop(name) for name in EXTRAS if name in arrays}
+    names = [name for name in EXTRAS if name != "terminal" or "record" in arrays]
+    extras: dict[str, Any] = {name: arrays.pop(name) for name in names if name in arrays}
     try:
         listing = _own(arrays) if "record" in arrays else _users(arrays, layout)
     except KeyError as error:
@@ -69,13 +70,16 @@ def _by_our_names(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 def _users(arrays: dict[str, np.ndarray], layout: str | None) -> Listing:
     costs = "cost" in arrays
     if "next_state" in arrays:
+        if "terminal" in arrays:
+            raise InputError("Mark the transitions that end an episode in an array `terminated`.")
         names = "state", "action", "next_state", "probability", "cost" if costs else "reward"
         columns = [*map(arrays.pop, names), arrays.pop("terminated", False)]
         return Listing(*labelled_outcomes(*columns), costs=costs)
     moves, paid = arrays.pop("transitions"), arrays.pop("cost" if costs else "reward")
     pairs = (arrays.pop("s_indices"), arrays.pop("a_indices")) if "s_indices" in arrays else None
     saved = str(arrays.pop("layout")) if "layout" in arrays else None
-    return array_listing(moves, paid, layout or saved, pairs, arrays.pop("mask", None), costs)
+    mask, terminal = arrays.pop("mask", None), arrays.pop("terminal", None)
+    return array_listing(moves, paid, layout or saved, pairs, mask, terminal, costs)
 
 
 def _own(arrays: dict[str, np.ndarray]) -> Listing:

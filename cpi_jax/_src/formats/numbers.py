@@ -4,7 +4,7 @@ import math
 import re
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,7 @@ class Column(NamedTuple):
     cells: Sequence[str]
     lines: Sequence[int] | np.ndarray
     share: bool = False
+    heading: str = ""  # A % in it applies to every cell.
 
 
 class Numbers:
@@ -42,7 +43,7 @@ class Numbers:
         """Each column's values. An empty cell is `blank`, or an error."""
         if self._mark is None:
             self._find_mark(columns)
-        return [self._values(column, blank) for column in columns]
+        return [self._values(column, blank) / _unit(column) for column in columns]
 
     def _find_mark(self, columns: Iterable[Column]) -> None:
         for column in columns:
@@ -61,8 +62,10 @@ class Numbers:
 
     def _values(self, column: Column, blank: float | None) -> np.ndarray:
         text = "".join(column.cells)
-        # With no evidence, a point is the decimal mark, unless semicolons hint otherwise.
-        mark = self._mark or ("." if self._delimiter != ";" and "," not in text else None)
+        # Spreadsheets that use decimal commas separate cells by semicolons or tabs.
+        if not self._mark and self._delimiter not in ";\t" and "." in text and "," not in text:
+            self._mark, self._reason = ".", "earlier numbers have decimal points"
+        mark = self._mark
         if not any(other in text for other in "_.," if other != mark):
             try:
                 plain = [cell.replace(",", ".") for cell in column.cells] if mark == "," else None
@@ -79,7 +82,7 @@ class Numbers:
 
     def _value(self, place: str, cell: str, mark: str | None, blank: float | None) -> float:
         cell = cleaned(cell)
-        if not cell:
+        if cell in ("", "NA"):
             if blank is None:
                 raise InputError(f"{place} is missing.")
             return blank
@@ -93,7 +96,8 @@ class Numbers:
         if mark is None:
             raise InputError(
                 f"{place} {cell!r} could be {value:g} or {other:g}. Write it without a thousands "
-                "separator, or say which mark is decimal: FILE.csv,decimal=comma or decimal=point."
+                "separator or with a fourth decimal. A model also takes FILE.csv,decimal=comma or "
+                "decimal=point."
             )
         if abs(value) > abs(other) and not self._noted:
             warnings.warn(f"{place} {cell!r} is read as {value:g}: {self._reason}.", stacklevel=1)
@@ -104,6 +108,8 @@ class Numbers:
 def parse(cell: str, mark: str) -> float | None:
     """The number in `cell` under this decimal mark. It may be a percentage or a fraction."""
     text = cleaned(cell).translate(_SIGNS).lower().strip().replace("infinity", "inf")
+    if text == "-" and cleaned(cell) != "-":  # A spreadsheet's zero, after a currency sign.
+        return 0.0
     if text == "nan":
         return math.nan  # The model's own checks name the state and action.
     if negative := re.fullmatch(r"-(.+)|\((.+)\)|([^-]+)-", text):
@@ -118,6 +124,12 @@ def parse(cell: str, mark: str) -> float | None:
         case _:
             return None
     return (-value if negative else value) / (100 if text.endswith("%") else 1)
+
+
+def _unit(column: Column) -> Any:
+    if "%" not in column.heading:
+        return 1
+    return np.where(["%" in cell for cell in column.cells], 1, 100)
 
 
 def _numeral(text: str, mark: str) -> float | None:

@@ -17,13 +17,13 @@ def is_python_source(text: str) -> bool:
 
 
 def import_name(text: str) -> Any:
-    """Run the file, once, and return its attribute."""
+    """Run the file, once unless it changes, and return its attribute."""
     file, _, name = text.rpartition(":")
     if not file.endswith(".py"):
         raise InputError(f"Name a function in the file, as in {text}:FUNCTION.")
     if not Path(file).is_file():
         raise InputError(f"There is no file {file}.")
-    module = _import_file(Path(file).resolve())
+    module = _import_file(Path(file).resolve(), Path(file).stat().st_mtime_ns)
     if not hasattr(module, name):
         own = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
         check_choice(f"function in {file}", name, own)
@@ -39,7 +39,7 @@ def describe_failure(error: Exception, path: Path) -> str:
 
 
 @functools.cache
-def _import_file(path: Path) -> ModuleType:
+def _import_file(path: Path, modified: int) -> ModuleType:
     name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None

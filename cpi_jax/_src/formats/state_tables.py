@@ -1,6 +1,7 @@
 """Files with something for each state of a table: a policy, or weights."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,12 +13,19 @@ from cpi_jax._src.formats.archives import read_array
 from cpi_jax._src.formats.files import write_rows
 from cpi_jax._src.formats.labels import Positions
 from cpi_jax._src.formats.numbers import Column, Numbers, parse
-from cpi_jax._src.formats.text import DELIMITERS, TextFile, cleaned, column_key, naming
+from cpi_jax._src.formats.text import (
+    DELIMITERS,
+    TextFile,
+    cleaned,
+    column_key,
+    naming,
+    warn_of_unused,
+)
 from cpi_jax._src.policies.coerce import as_table
 from cpi_jax._src.problem.table import Label, TabularMDP, require_table, state_distribution
 
-STATE_NAMES, ACTION_NAMES = ("state", "idstate", "idstatefrom"), ("action", "idaction")
-WEIGHT_NAMES = "weight", "weights", "probability", "prob", "p", "start", "restart"
+STATE_NAMES, ACTION_NAMES = ("state", "idstate", "idstatefrom"), ("action", "idaction", "policy")
+WEIGHT_NAMES = "weight", "weights", "probability", "prob", "p"
 
 
 class _Rows(NamedTuple):
@@ -39,9 +47,30 @@ class _Rows(NamedTuple):
     def column(self, place: int) -> list[str]:
         return [row[place] if place < len(row) else "" for row in self.cells]
 
-    def numbers(self, name: str, places: Iterable[int], blank: float | None = None) -> np.ndarray:
-        columns = [Column(name, self.column(p), self.lines, name == "probability") for p in places]
+    def numbers(
+        self,
+        name: str,
+        places: Iterable[int],
+        header: Sequence[str] = (),
+        blank: float | None = None,
+    ) -> np.ndarray:
+        columns = [
+            Column(
+                name, self.column(p), self.lines, name == "probability", header[p] if header else ""
+            )
+            for p in places
+        ]
         return np.column_stack(Numbers(self.delimiter).read(columns, blank))
+
+    def under_header(self, top: int) -> tuple[list[str], "_Rows"]:
+        """The header and the rows below it, without the row names that pandas and R add."""
+        header, body = self.cells[top], self.from_row(top + 1)
+        if self.delimiter == " " and body.cells and len(body.cells[0]) == len(header) + 1:
+            header = ["", *header]
+        body.check_width(len(header))
+        if header[0] or _place(header, STATE_NAMES) is None:
+            return header, body
+        return header[1:], body._replace(cells=[row[1:] for row in body.cells])
 
     def positions(self, known: Positions, place: int) -> np.ndarray:
         return np.array(list(map(known.of, self.column(place), self.lines)), int)
@@ -148,70 +177,79 @@ def _rows(file: TextFile, delimiter: str) -> _Rows:
 def _policy(rows: _Rows, table: TabularMDP) -> np.ndarray:
     actions = Positions("action", table.actions)
 
-    def known(cells: list[str]) -> set[int]:
-        return {place for place in map(actions.find, cells) if place is not None}
+    def heads_columns(row: list[str]) -> bool:
+        named = any(actions.find(cell) is not None for cell in row[1:])
+        return named and column_key(row[0]) in (*STATE_NAMES, "")
 
     if (top := rows.header_with(STATE_NAMES, ACTION_NAMES)) is not None:
-        return _long_policy(rows.from_row(top), table)
-    top = rows.first(lambda row: column_key(row[0]) in (*STATE_NAMES, "") and known(row[1:]))
-    if top is not None:
-        return _wide_policy(rows.from_row(top), table, labelled=True)
+        return _long_policy(*rows.under_header(top), table)
+    if (top := rows.first(heads_columns)) is not None:
+        return _wide_policy(*rows.under_header(top), rows.lines[top], table, labelled=True)
+    rows = _below_title(rows)
+    first, numbered = list(map(actions.find, rows.cells[0])), all(map(_is_number, rows.cells[0]))
+    in_order = first == list(range(table.num_actions))
     # Numbered actions look like probabilities, so their header shows only as a row too many.
-    top = len(rows.cells) - table.num_states - 1
-    if top >= 0 and len(known(rows.cells[top])) == table.num_actions:
-        return _wide_policy(rows.from_row(top), table, labelled=False)
-    return _matrix(rows, table.num_actions)
-
-
-def _long_policy(rows: _Rows, table: TabularMDP) -> np.ndarray:
-    header, body = rows.cells[0], rows.from_row(1)
-    if _place(header, ["step"]) is not None:
-        raise InputError("This policy depends on the step. Give the run's folder instead.")
-    body.check_width(len(header))
-    state = body.positions(Positions("state", table.states), _place(header, STATE_NAMES))
-    action = body.positions(Positions("action", table.actions), _place(header, ACTION_NAMES))
-    policy, chance = np.zeros(table.mask.shape), _place(header, WEIGHT_NAMES)
-    if chance is None:
-        body.check_unique(state, "state, and there is no probability column")
-    body.check_unique(state * table.num_actions + action, "state and action")
-    policy[state, action] = 1 if chance is None else body.numbers("probability", [chance])[:, 0]
+    if len(rows.cells) == table.num_states + 1 and (in_order or not numbered):
+        return _wide_policy(*rows.under_header(0), rows.lines[0], table, labelled=False)
+    if not numbered and len(rows.cells[0]) > 1 and not any(map(_is_number, rows.cells[0])):
+        raise InputError(
+            f"Line {rows.lines[0]}: expected a header with state and action, a header with state "
+            f"and the actions' names, or {table.num_states:,} rows of probabilities."
+        )
+    policy = _matrix(rows, table.num_actions)
+    if in_order and not table.earning[-1]:
+        warnings.warn(f"Line {rows.lines[0]} is read as the first state's row.", stacklevel=1)
     return policy
 
 
-def _wide_policy(rows: _Rows, table: TabularMDP, labelled: bool) -> np.ndarray:
-    header, body, state = rows.cells[0], rows.from_row(1), np.arange(table.num_states)
-    body.check_width(len(header))
-    actions = Positions("action", table.actions)
-    action = [actions.of(cell, rows.lines[0]) for cell in header[labelled:]]
+def _long_policy(header: list[str], body: _Rows, table: TabularMDP) -> np.ndarray:
+    if _place(header, ["step"]) is not None:
+        raise InputError("This policy depends on the step. Give the run's folder instead.")
+    places = [_only_place(header, names) for names in (STATE_NAMES, ACTION_NAMES, WEIGHT_NAMES)]
+    state = body.positions(Positions("state", table.states), places[0])
+    action = body.positions(Positions("action", table.actions), places[1])
+    policy = np.zeros(table.mask.shape)
+    if places[2] is None:
+        body.check_unique(state, "state, and there is no probability column")
+        policy[state, action] = 1
+    else:
+        body.check_unique(state * table.num_actions + action, "state and action")
+        policy[state, action] = body.numbers("probability", places[2:], header)[:, 0]
+    warn_of_unused([cell for place, cell in enumerate(header) if place not in places])
+    return policy
+
+
+def _wide_policy(
+    header: list[str], body: _Rows, line: int, table: TabularMDP, labelled: bool
+) -> np.ndarray:
+    actions, state = Positions("action", table.actions), np.arange(table.num_states)
+    action = [actions.of(cell, line) for cell in header[labelled:]]
     if len(set(action)) < len(action):
-        raise InputError(f"Line {rows.lines[0]} names an action twice.")
+        raise InputError(f"Line {line} names an action twice.")
     if labelled:
         state = body.positions(Positions("state", table.states), 0)
         body.check_unique(state, "state")
-    policy = np.zeros(table.mask.shape)
-    policy[np.ix_(state, action)] = body.numbers("probability", range(labelled, len(header)), 0)
+    policy, places = np.zeros(table.mask.shape), range(labelled, len(header))
+    policy[np.ix_(state, action)] = body.numbers("probability", places, blank=0)
     return policy
 
 
 def _matrix(rows: _Rows, width: int) -> np.ndarray:
-    """Above the numbers only a title may stand, in the first column."""
-    body = rows.from_row(rows.first(lambda row: len(row) > 1 or _is_number(row[0])) or 0)
+    body = _below_title(rows)
     body.check_width(width)
     return body.numbers("probability", range(width))
 
 
 def _weights(rows: _Rows, table: TabularMDP) -> np.ndarray:
-    if (top := rows.header_with(STATE_NAMES, WEIGHT_NAMES)) is not None:
-        header, body = rows.cells[top], rows.from_row(top + 1)
-        label, weight, width = (
-            _place(header, STATE_NAMES),
-            _place(header, WEIGHT_NAMES),
-            len(header),
-        )
+    states, header = Positions("state", table.states), ["", ""]
+    if (top := rows.header_with(STATE_NAMES)) is not None:
+        header, body = rows.under_header(top)
+        label, weight = _only_place(header, STATE_NAMES), _only_place(header, WEIGHT_NAMES)
+        if weight is None and len(header) != 2:
+            raise InputError(f"Line {rows.lines[top]}: expected a column named weight.")
+        weight = 1 - label if weight is None else weight
     else:
-        body, (label, weight, width) = _below_headings(rows, table), (0, 1, 2)
-        if len(body.cells) == 1 and all(map(_is_number, row := body.cells[0])):
-            body = _Rows(rows.delimiter, body.lines * len(row), [[cell] for cell in row])
+        body, label, weight = _one_state_a_row(_below_title(rows), states), 0, 1
         if all(len(row) == 1 for row in body.cells):
             weights = body.numbers("weight", [0])[:, 0]
             if len(weights) != table.num_states:
@@ -219,24 +257,37 @@ def _weights(rows: _Rows, table: TabularMDP) -> np.ndarray:
                     f"It has {len(weights):,} weights for {table.num_states:,} states."
                 )
             return weights
-    body.check_width(width)
-    state, weights = (
-        body.positions(Positions("state", table.states), label),
-        np.zeros(table.num_states),
-    )
+        body.check_width(2)
+    state, weights = body.positions(states, label), np.zeros(table.num_states)
     body.check_unique(state, "state")
-    weights[state] = body.numbers("weight", [weight])[:, 0]
+    weights[state] = body.numbers("weight", [weight], header)[:, 0]
     return weights
 
 
-def _below_headings(rows: _Rows, table: TabularMDP) -> _Rows:
-    """From the first row that begins with a state or a number, or has both a name and a number."""
-    states = Positions("state", table.states)
+def _one_state_a_row(rows: _Rows, states: Positions) -> _Rows:
+    """Weights that have no header named state, turned upright if they lie along a row."""
+    first, *others = rows.cells
+    if len(first) == 2 and not first[0]:  # The header that pandas gives a Series.
+        return rows.from_row(1)
+    named = len(others) == 1 and not any(map(_is_number, first)) and all(map(_is_number, others[0]))
+    if named or (not others and all(map(_is_number, first))):
+        if len(first) != len(rows.cells[-1]):
+            raise InputError(f"Line {rows.lines[-1]} needs {len(first)} cells, like the one above.")
+        return _Rows(
+            rows.delimiter, rows.lines[:1] * len(first), [*map(list, zip(*rows.cells, strict=True))]
+        )
+    if len(first) == 2 and states.find(first[0]) is None and not any(map(_is_number, first)):
+        raise InputError(
+            f"Line {rows.lines[0]}: expected a state and a weight, or those two words."
+        )
+    if first == ["0", "1"] and all((parse(row[-1], ".") or 0) < 1 for row in others):
+        warnings.warn(f"Line {rows.lines[0]} is read as a weight of 1 for state 0.", stacklevel=1)
+    return rows
 
-    def is_data(row: list[str]) -> bool:
-        return states.find(row[0]) is not None or bool(row[0] and any(map(_is_number, row[:2])))
 
-    return rows.from_row(rows.first(is_data) or 0)
+def _below_title(rows: _Rows) -> _Rows:
+    """A title has words, in the first column only."""
+    return rows.from_row(rows.first(lambda row: len(row) > 1 or _is_number(row[0])) or 0)
 
 
 def _is_number(cell: str) -> bool:
@@ -247,3 +298,9 @@ def _place(row: list[str], names: Sequence[str]) -> Any:
     """Where `row` has the first of `names` that it has, or None."""
     keys = list(map(column_key, row))
     return next((keys.index(name) for name in names if name in keys), None)
+
+
+def _only_place(header: list[str], names: Sequence[str]) -> Any:
+    if sum(column_key(cell) in names for cell in header) > 1:
+        raise InputError(f"The header has more than one column for the {names[0]}.")
+    return _place(header, names)

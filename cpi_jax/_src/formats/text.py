@@ -113,7 +113,13 @@ def cleaned(cell: str) -> str:
 
 def column_key(cell: str) -> str:
     """A column's name without its case, spacing, punctuation and unit."""
-    return re.sub(r"\(.*\)|\[.*\]|[\W_]", "", cell.casefold())
+    spelt = re.sub(r"^[-−]", "minus", re.sub(r"(?<=^s)['′’]$", "prime", cell.casefold()))
+    return re.sub(r"\(.*\)|\[.*\]|[\W_]", "", spelt)
+
+
+def warn_of_unused(columns: list[str]) -> None:
+    if columns:
+        warnings.warn(f"These columns are not used: {', '.join(columns)[:200]}.", stacklevel=2)
 
 
 @contextlib.contextmanager

@@ -2,18 +2,17 @@
 
 import difflib
 import re
-import warnings
 from typing import NamedTuple
 
 from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.formats.text import DELIMITERS, TextFile, cleaned, column_key
+from cpi_jax._src.formats.text import DELIMITERS, TextFile, cleaned, column_key, warn_of_unused
 
 TITLE_ROWS = 100
 # A column's first spellings are certain. Those after the bar count only if none of these is there.
 SPELLINGS = {
     "state": "state idstatefrom | from fromstate statefrom currentstate s",
     "action": "action idaction | a",
-    "next_state": "nextstate idstateto | to tostate stateto successor",
+    "next_state": "nextstate idstateto | to tostate stateto successor sprime",
     "probability": "probability | prob p",
     "reward": "reward | rewards r",
     "cost": "cost | costs",
@@ -23,7 +22,7 @@ SPELLINGS = {
     "model_start_share": "modelstartshare |",
     "start_weight": "startweight |",
     "restart_weight": "restartweight |",
-    "state_is_terminal": "stateisterminal |",
+    "state_mark": "statemark |",
 }
 NEEDED = "state", "action", "next_state", "probability"
 FEATURE = "state_feature_"
@@ -51,6 +50,10 @@ def find_header(file: TextFile) -> Header:
                 cells.pop()
             found = _matches(cells)
             if not _missing(found):
+                below = block.rows[list(block.lines).index(line) + 1 :] if block else []
+                if delimiter == " " and below and len(below[0]) == len(cells) + 1:
+                    cells = ["", *cells]  # R's write.table has no heading for its row names.
+                    found = _matches(cells)
                 return Header(delimiter, int(line), cells, _places(int(line), cells, found))
             if cells and (nearest is None or len(found) > nearest[0]):
                 nearest = len(found), line, cells
@@ -101,6 +104,5 @@ def _places(line: int, cells: list[str], found: dict[str, list[int]]) -> dict[st
                 f"Line {line}: if {cell!r} says that a transition ends the episode, name it "
                 "terminated. If not, give it a less similar name."
             )
-    if ignored:
-        warnings.warn(f"These columns are not used: {', '.join(ignored)[:200]}.", stacklevel=1)
+    warn_of_unused(ignored)
     return used

@@ -70,10 +70,11 @@ def _read_columns(
             parts[name].append(spellings[name].coded(cells[name]))
         if "terminated" in cells:
             parts["terminated"].append(_flags(cells["terminated"], lines))
-        columns = [Column(name, cells[name], lines, name == "probability") for name in numeric]
+        columns = [
+            Column(n, cells[n], lines, n == "probability", header.cells[header.places[n]])
+            for n in numeric
+        ]
         for name, values in zip(numeric, numbers.read(columns, blank=np.nan), strict=True):
-            if name == "probability" and "%" in header.cells[header.places[name]]:
-                values = values / np.where(["%" in cell for cell in cells[name]], 1, 100)
             parts[name].append(values)
     if not count:
         raise InputError("Expected a header and at least one transition.")
@@ -86,8 +87,8 @@ def _cells(file: TextFile, header: Header) -> Iterator[tuple[np.ndarray, dict[st
         regular = block.lines[0] > header.line and set(map(len, block.rows)) == {width}
         if regular:
             columns = list(zip(*block.rows, strict=True))
-            states = set(columns[place])
-            regular = not any(map(_is_odd, states)) and header.cells[place] not in states
+            firsts = {*columns[0], *columns[place]}
+            regular = not any(map(_is_odd, firsts)) and header.cells[place] not in firsts
         if not regular:
             block = _regular(block, header)
             columns = list(zip(*block.rows, strict=True))
@@ -112,6 +113,11 @@ def _regular(block: Block, header: Header) -> Block:
                 continue
             if list(map(column_key, cells)) == list(map(column_key, header.cells)):
                 continue
+        if cleaned(row[0]).startswith("#") and 0 in header.places.values():
+            raise InputError(
+                f"Line {line} begins with #. If it is a comment, remove it. If {row[0]!r} is a "
+                "name, put an apostrophe before it."
+            )
         if cleaned("".join(row[width:])):
             raise InputError(
                 f"Line {line} has {len(row)} cells, but the header has {width}. A name or number "
@@ -171,8 +177,8 @@ def _extras(columns: Columns, num_states: int) -> dict[str, Any]:
     for name in ("start", "restart"):
         if f"{name}_weight" in columns:
             found[name] = np.nan_to_num(by_state(f"{name}_weight"), posinf=np.inf, neginf=-np.inf)
-    if "state_is_terminal" in columns:
-        found["terminal"] = by_state("state_is_terminal") > 0
+    if "state_mark" in columns:
+        found["terminal"] = by_state("state_mark") > 0
     features = [name for name in columns if name.startswith(FEATURE)]
     if features := sorted(features, key=lambda name: (len(name), name)):
         found["features"] = np.column_stack(list(map(by_state, features)))
@@ -188,10 +194,10 @@ def _agreed(columns: Columns, name: str, owner: np.ndarray, size: int) -> np.nda
 
 
 def _transitions_only(columns: Columns, paid: str) -> Columns:
-    """Without the rows that only describe a state, by its `state_is_terminal`."""
+    """Without the rows that only describe a state, by its `state_mark`."""
     bare = (columns["action"] < 0) & (columns["next_state"] < 0)
     bare &= np.isnan(columns["probability"]) & np.isnan(columns[paid])
-    if "state_is_terminal" in columns and bare.any():
+    if "state_mark" in columns and bare.any():
         columns = {name: column[~bare] for name, column in columns.items()}
     for name in ("action", "next_state"):
         _refuse_blank(columns, name, columns[name] < 0)

@@ -22,7 +22,7 @@ Colours = dict[str, Any]
 
 
 def sweep_figures(sweep: Sweep) -> dict[str, Figure]:
-    everything = sweep._scored
+    everything = sweep._scored.dropna(subset="score")
     runs = _few_variants(everything)
     palette = matplotlib.colormaps["tab10"]
     colours = {name: palette(place % 10) for place, name in enumerate(runs["variant"].unique())}

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.base.pytree import f32, is_traced, static
+from cpi_jax._src.base.pytree import f32, is_key, is_traced, static
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.problem.build import SUM_TOLERANCE
 from cpi_jax._src.problem.checks import describe
@@ -61,7 +61,7 @@ class FunctionPolicy(Policy):
     def arrays(self, view: View) -> list[Any]:
         # A function may close over weights that an earlier run selected.
         traced = jax.make_jaxpr(self.distribution)(view)
-        constants = list(_constants(traced))
+        constants = list(constants_of(traced))
         scalars = [float(c) for c in constants if not is_traced(c) and _is_number(c)]
         return [
             np.array(scalars, np.float32),
@@ -69,16 +69,16 @@ class FunctionPolicy(Policy):
         ]
 
 
-def _constants(program: Any) -> Iterator[Any]:
+def constants_of(program: Any) -> Iterator[Any]:
     """The constants and literals of a traced program and of those that it calls."""
     if isinstance(program, tuple | list):
         for item in program:
-            yield from _constants(item)
+            yield from constants_of(item)
     yield from getattr(program, "consts", ())
     for equation in getattr(program, "eqns", ()):
         yield from (value.val for value in equation.invars if hasattr(value, "val"))
-        yield from _constants(list(equation.params.values()))
+        yield from constants_of(list(equation.params.values()))
 
 
 def _is_number(value: Any) -> bool:
-    return np.ndim(value) == 0 and not jnp.issubdtype(jnp.result_type(value), jax.dtypes.prng_key)
+    return np.ndim(value) == 0 and not is_key(value)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.kernels import gather
 from cpi_jax._src.base.noise import Noise, happens, scramble
-from cpi_jax._src.base.pytree import Pytree, i32, is_traced, take
+from cpi_jax._src.base.pytree import Pytree, i32, is_traced, take, without_key_type
 from cpi_jax._src.problem.mdp import NO_ACTION, View
 
 Sampler = Callable[[Noise, View], jax.Array]
@@ -131,9 +131,7 @@ def row_sampler(table: jax.Array) -> Callable[[jax.Array, jax.Array], jax.Array]
 def fingerprint(policy: Policy, view: View) -> jax.Array:
     """A 32-bit digest of a policy's arrays."""
     digest = jnp.uint32(0)
-    for array in map(jnp.asarray, policy.arrays(view)):
-        if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-            array = jax.random.key_data(array)
+    for array in map(jnp.asarray, map(without_key_type, policy.arrays(view))):
         words = jax.lax.bitcast_convert_type(array.astype(jnp.float32).ravel(), jnp.uint32)
         places = scramble(jnp.arange(words.size, dtype=jnp.uint32) + digest)
         digest = scramble(words ^ places).sum(dtype=jnp.uint32) + digest

@@ -74,6 +74,8 @@ def labelled_outcomes(
 ) -> tuple[Outcomes, list[Label], list[Label]]:
     """The outcomes, and the sorted states and actions."""
     try:
+        if np.iscomplexobj(probability) or np.iscomplexobj(reward):
+            raise TypeError("they are complex")
         numbers = np.asarray(probability, np.float64), np.asarray(reward, np.float64)
         columns = np.broadcast_arrays(state, action, next_state, *numbers, terminated)
     except (TypeError, ValueError) as error:

@@ -8,6 +8,16 @@ def reaching(targets: np.ndarray, source: np.ndarray, destination: np.ndarray) -
     return np.isfinite(distances_to(targets, source, destination))
 
 
+def recurrent(exits: np.ndarray, source: np.ndarray, destination: np.ndarray) -> np.ndarray:
+    """The states to which every path can come back, and from which none reaches an exit."""
+    import scipy.sparse.csgraph
+
+    graph = scipy.sparse.csr_array((np.ones(len(source)), (source, destination)), (len(exits),) * 2)
+    _, part = scipy.sparse.csgraph.connected_components(graph, connection="strong")
+    leaky = np.append(part[exits], part[source[part[source] != part[destination]]])
+    return ~np.isin(part, leaky)
+
+
 def distances_to(targets: np.ndarray, source: np.ndarray, destination: np.ndarray) -> np.ndarray:
     """The fewest steps from each state to a target, or ∞."""
     useful = ~targets[source]

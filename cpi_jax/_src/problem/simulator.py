@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from cpi_jax._src.base.errors import InputError, check_count, check_number
 from cpi_jax._src.base.noise import RESTART, WORLD, Noise
-from cpi_jax._src.base.pytree import Scalar, f32, i32, is_traced, numpy_for, static
+from cpi_jax._src.base.pytree import Scalar, f32, i32, is_key, is_traced, numpy_for, static
 from cpi_jax._src.problem.checks import check_signatures, check_values, widened
 from cpi_jax._src.problem.faults import Fault
 from cpi_jax._src.problem.mdp import MDP, State, View, discounted_steps
@@ -86,7 +86,7 @@ class Problem(MDP, kw_only=True):
         allowed = (action >= 0) & (action < self.num_actions)
         if self.action_mask is not None:
             allowed &= view.mask[action]
-        nans = (jnp.isnan(leaf).any() for leaf in jax.tree.leaves(view.observation))
+        nans = (jnp.isnan(x).any() for x in jax.tree.leaves(view.observation) if not is_key(x))
         return (
             i32(~((reward >= low) & (reward <= high))) * Fault.REWARD.value
             | i32(~allowed) * Fault.ACTION.value

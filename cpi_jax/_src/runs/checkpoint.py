@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from cpi_jax._src.algorithms.driver import Run
 from cpi_jax._src.algorithms.interface import Algorithm
 from cpi_jax._src.base.errors import InputError
+from cpi_jax._src.base.pytree import is_key, without_key_type
 from cpi_jax._src.formats.archives import read_archive
 from cpi_jax._src.formats.files import make_folder, write_atomically
 from cpi_jax._src.policies.policy import Policy
@@ -59,7 +59,7 @@ class Checkpoint:
             return placed(run), list(map(float, record["returns"]))
         except InputError:
             raise
-        except (LookupError, TypeError, ValueError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{self._path} is damaged ({error!r}). Remove it.") from None
 
     def is_due(self) -> bool:
@@ -74,8 +74,7 @@ class Checkpoint:
             "returns": returns[: int(run.updates)],
         }
         arrays: dict[str, Any] = {
-            str(place): jax.random.key_data(leaf) if _is_key(leaf) else leaf
-            for place, leaf in enumerate(jax.tree.leaves(run))
+            str(place): without_key_type(leaf) for place, leaf in enumerate(jax.tree.leaves(run))
         }
         np.savez(content, record=json.dumps(record), **arrays)
         write_atomically(self._path, content.getvalue())
@@ -94,12 +93,10 @@ class Checkpoint:
             )
 
 
-def _is_key(leaf: jax.Array) -> bool:
-    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def _shaped_like(leaf: jax.Array, saved: Any) -> Any:
-    found = jax.random.wrap_key_data(saved, impl="threefry2x32") if _is_key(leaf) else saved
+    found = (
+        jax.random.wrap_key_data(saved, impl=jax.random.key_impl(leaf)) if is_key(leaf) else saved
+    )
     if (found.shape, found.dtype) != (leaf.shape, leaf.dtype):
         raise ValueError("an array has the wrong shape")
     return found

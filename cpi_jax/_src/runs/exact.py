@@ -3,8 +3,9 @@
 import dataclasses
 from typing import ClassVar
 
-from cpi_jax._src.base.errors import InputError
+from cpi_jax._src.base.errors import InputError, check_count, check_number
 from cpi_jax._src.exact import solver
+from cpi_jax._src.exact.finite import MAX_HORIZON
 from cpi_jax._src.policies.coerce import PolicyLike, as_policy
 from cpi_jax._src.policies.schedule import Schedule
 from cpi_jax._src.problem.mdp import MDP
@@ -22,6 +23,13 @@ class Exact:
     tolerance: float | None = None
     horizon: int | None = None
     max_iterations: int = 10_000
+
+    def __post_init__(self) -> None:
+        if self.tolerance is not None:
+            check_number("tolerance", self.tolerance, 0, ends="()")
+        if self.horizon is not None:
+            check_count("horizon", self.horizon, 1, MAX_HORIZON)
+        check_count("max_iterations", self.max_iterations)
 
 
 def solve_exactly(problem: MDP, method: Exact, init: PolicyLike) -> Result:

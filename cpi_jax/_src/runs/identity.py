@@ -1,40 +1,72 @@
 """Whether two problems, each with a first policy, are the same: for resuming on the right one."""
 
 import hashlib
+import re
+from importlib.metadata import version
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cpi_jax._src.base.pytree import f32
+from cpi_jax._src.base.noise import Noise
+from cpi_jax._src.base.pytree import f32, without_key_type
 from cpi_jax._src.policies.coerce import as_table
+from cpi_jax._src.policies.function import constants_of
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
 from cpi_jax._src.sampling.meter import Meter
 from cpi_jax._src.sampling.trajectories import Walkers, sample_trajectories
 
-Digest = str | list[float]
+Digest = dict[str, Any]
 
 LANES, LENGTH = 256, 8
 
 
 def digest_of(problem: MDP, first: Policy) -> Digest:
-    """A hash of a table. A simulator's code cannot be hashed, so a summary of what it does."""
-    if not isinstance(problem, TabularMDP):
-        return np.asarray(_behaviour(problem, first), np.float64).tolist()
-    digest = hashlib.sha256(repr((problem.states, problem.actions)).encode())
-    digest.update(np.append(problem.pair, problem.destination).astype(np.int32).tobytes())
-    numbers = problem.probability, problem.reward, problem.start, problem.restart, problem.features
-    for array in (*numbers, as_table(problem, first), problem.discount, problem.start_share):
+    """A hash of a table, or of a simulator's traced programs.
+
+    Other versions trace the same code differently. Across those, only a summary of what the
+    simulator does in a few seeded steps can be compared.
+    """
+    if isinstance(problem, TabularMDP):
+        return {"hash": _hash_table(problem, first)}
+    return {
+        "hash": _hash_programs(problem, first),
+        "traced_by": [jax.__version__, version("cpi-jax"), jax.config.jax_enable_x64],
+        "behaviour": np.asarray(_behaviour(problem, first), np.float64).tolist(),
+    }
+
+
+def same_digest(one: Digest, other: Digest) -> bool:
+    if one.get("traced_by") == other.get("traced_by"):
+        return one["hash"] == other["hash"]
+    ours, theirs = (digest.get("behaviour", []) for digest in (one, other))
+    return len(ours) == len(theirs) and np.allclose(ours, theirs, rtol=1e-4, atol=1e-6)
+
+
+def _hash_table(table: TabularMDP, first: Policy) -> str:
+    digest = hashlib.sha256(repr((table.states, table.actions, table.costs)).encode())
+    digest.update(np.append(table.pair, table.destination).astype(np.int32).tobytes())
+    numbers = table.probability, table.reward, table.start, table.restart, table.features
+    for array in (*numbers, as_table(table, first), table.discount, table.start_share):
         digest.update(np.asarray(0 if array is None else array, np.float32).tobytes())
     return digest.hexdigest()
 
 
-def same_digest(one: Digest, other: Digest) -> bool:
-    if isinstance(one, str) or isinstance(other, str) or len(one) != len(other):
-        return one == other
-    return np.allclose(one, other, rtol=1e-4, atol=0)  # Devices round differently.
+def _hash_programs(problem: MDP, first: Policy) -> str:
+    def everything(key: jax.Array, action: jax.Array) -> Any:
+        noise = Noise.of(key, action)
+        state = problem.draw_restart(noise)
+        view, outcome = problem.view(state), problem.transition(noise, state, action)
+        return view, outcome, first.distribution(view)
+
+    traced = jax.make_jaxpr(everything)(jax.random.key(0), np.int32(0))
+    digest = hashlib.sha256(re.sub(r" at 0x\w+| at \S+:\d+", "", str(traced)).encode())
+    for array in (*constants_of(traced), *jax.tree.leaves(problem)):
+        digest.update(np.asarray(without_key_type(array)).tobytes())
+    return digest.hexdigest()
 
 
 @jax.jit
@@ -43,5 +75,5 @@ def _behaviour(problem: MDP, policy: Policy) -> jax.Array:
     walkers = Walkers.of(problem, LANES)
     taken = sample_trajectories(problem.with_restart(0.5), policy, walkers, meter, LANES, LENGTH)[0]
     views = jax.vmap(jax.vmap(problem.view))(taken.state)
-    leaves = jax.tree.leaves((taken, views, problem))
-    return jnp.stack([jnp.nan_to_num(abs(f32(leaf)).mean()) for leaf in leaves])
+    leaves = [f32(without_key_type(leaf)) for leaf in jax.tree.leaves((taken, views, problem))]
+    return jnp.nan_to_num(f32([(leaf.mean(), abs(leaf).mean()) for leaf in leaves])).ravel()

@@ -19,7 +19,7 @@ from cpi_jax._src.runs.policy_codec import Decoder, Encoder
 from cpi_jax._src.runs.result import Certificate, Result, Update
 
 FORMAT, VERSION = "cpi-jax run", 1
-RECORD, ARRAYS, TABLE = "run.json", "policy.npz", "policy.csv"
+RECORD, ARRAYS, TABLE, CHECKPOINT = "run.json", "policy.npz", "policy.csv", "checkpoint.npz"
 
 
 def save(result: Result, directory: str | os.PathLike[str]) -> None:
@@ -112,7 +112,8 @@ def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
 
 def prepare(directory: str | os.PathLike[str]) -> Path:
     """Make the folder, and check that a run can be saved in it."""
-    for name, what in {RECORD: "a run", "manifest.json": "a sweep"}.items():
+    held = {RECORD: "a run", CHECKPOINT: "an unfinished run", "manifest.json": "a sweep"}
+    for name, what in held.items():
         if (Path(directory) / name).exists():
             raise InputError(f"{directory} already holds {what}. Choose another folder.")
     if (Path(directory) / TABLE).exists():

@@ -14,7 +14,7 @@ import numpy as np
 
 from cpi_jax._src.base.kernels import hinting
 from cpi_jax._src.base.noise import MAX_TIME, Noise, Seed
-from cpi_jax._src.base.pytree import Scalar, f32, flatten, i32, select, take
+from cpi_jax._src.base.pytree import Scalar, f32, flatten, i32, select, take, without_key_type
 from cpi_jax._src.policies.mixture import Mixture
 from cpi_jax._src.policies.policy import Policy, Sampler
 from cpi_jax._src.policies.table import for_sampling, needs_only_gathers
@@ -225,20 +225,16 @@ def _bracket(
 
 def _merged(lanes: _Lanes) -> jax.Array:
     """`[lanes]`: whether all branches are alive and in one state."""
-    live = lanes.live
+    live, leaves = lanes.live, map(without_key_type, jax.tree.leaves(lanes.state))
 
     def agrees(leaf: jax.Array) -> jax.Array:
         mask = live.reshape(*live.shape, *(1,) * (leaf.ndim - 2))
-        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            return agrees(jax.random.key_data(leaf))
         # Any live branch will do as the reference.
         reference = _across(jnp.maximum, jnp.where(mask, leaf, _across(jnp.minimum, leaf)))
         same = _across(jnp.logical_and, (leaf == reference) | ~mask)
         return same.reshape(live.shape[1], -1).all(-1)
 
-    return functools.reduce(
-        jnp.logical_and, map(agrees, jax.tree.leaves(lanes.state)), lanes.intact[0]
-    )
+    return functools.reduce(jnp.logical_and, map(agrees, leaves), lanes.intact[0])
 
 
 def _across(operation: Any, branches: jax.Array) -> jax.Array:

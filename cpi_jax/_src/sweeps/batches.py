@@ -60,7 +60,11 @@ def _in_queues(
                 halved = Layout(layout.width // 2, layout.length // 2)
                 yield from _in_queues(runs[start:], halved, shared, sources)
                 return
-            yield from (outcomes.of_failure(run, error, retry=True) for run in batch)
+            if isinstance(error, InputError) or len(batch) == 1:  # That one comes from tracing.
+                yield from (outcomes.of_failure(run, error, retry=True) for run in batch)
+                continue
+            for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
+                yield from _in_queues(half, layout, shared, sources)
         else:
             yield from map(outcomes.of_run, batch, inputs, ends)
 

@@ -53,15 +53,19 @@ def run_on(
     waiting = {index: collections.deque(group.runs) for index, group in enumerate(groups)}
     sizes = dict.fromkeys(waiting, 1)
     out: dict[Any, tuple[int, list[RunSpec]]] = {}
+
+    def submit(index: int, runs: list[RunSpec]) -> Any:
+        expected = {str(run.task): digests[str(run.task)] for run in runs}
+        task = _Task(runs, groups[index].shape, parcel, expected, version)
+        return client.submit(task.run, pure=False)
+
     while out or any(waiting.values()):
         wanted = TASKS_PER_WORKER * max(len(client.nthreads()), 1)
         for index, queue in waiting.items():
             while queue and len(out) < wanted:
                 size = min(sizes[index], -(-len(groups[index].runs) // wanted), len(queue))
                 runs = [queue.popleft() for _ in range(size)]
-                expected = {str(run.task): digests[str(run.task)] for run in runs}
-                task = _Task(runs, groups[index].shape, parcel, expected, version)
-                out[client.submit(task.run, pure=False)] = index, runs
+                out[submit(index, runs)] = index, runs
         # Waiting ends now and then, to notice workers that have joined.
         with client.as_current(), contextlib.suppress(TimeoutError):
             distributed.wait(list(out), POLL_SECONDS, "FIRST_COMPLETED")
@@ -70,7 +74,10 @@ def run_on(
             try:
                 outcomes, sizes[index] = future.result()
             except distributed.KilledWorker as error:
-                outcomes = [of_failure(run, error, retry=True) for run in runs]
+                if len(runs) > 1:  # Find the run that kills its workers.
+                    out |= {submit(index, [run]): (index, [run]) for run in runs}
+                    continue
+                outcomes = [of_failure(runs[0], error, retry=True)]
             except distributed.CancelledError as error:
                 raise ConnectionError(f"The Dask scheduler was lost: {error}") from None
             yield from outcomes

@@ -32,13 +32,18 @@ def scored(results: pd.DataFrame) -> pd.DataFrame:
                 lambda x: x.max() if x.nunique() == 1 else x
             )
             runs[name] = runs[name].fillna(only)
-    varying = [name for name in axes[1:] if _varies(runs, ["model", "method"], name)]
+    # Methods may differ in their budget alone. That is then part of their name.
+    within = dict.fromkeys(axes[1:], ("model",)) | {"budget": ("model", "method")}
+    varying = [name for name, columns in within.items() if _varies(runs, list(columns), name)]
     runs["condition"] = _labels(runs, varying)
     runs["problem"] = (runs["model"] + ", " + runs["condition"]).str.removesuffix(", ")
     runs["task"] = runs.groupby(["problem", *runs.filter(["model_seed"])], dropna=False).ngroup()
+    unequal = runs.groupby("problem")["budget"].nunique().max() > 1
     for method, own in runs.groupby("method"):
         options = [name for name in option_columns(results) if _varies(own, ["problem"], name)]
-        runs.loc[own.index, "variant"] = (f"{method} " + _labels(own, options)).str.strip()
+        runs.loc[own.index, "variant"] = (
+            f"{method} " + _labels(own, options + ["budget"] * int(unequal))
+        ).str.strip()
     runs["score"] = pd.concat(_scores(task) for _, task in runs.groupby("task"))
     return runs
 
@@ -64,7 +69,7 @@ def summary(runs: pd.DataFrame) -> pd.DataFrame:
 
 def improvements(runs: pd.DataFrame) -> pd.DataFrame:
     rows = []
-    for (condition,), within in grouped(runs, "condition"):
+    for (condition,), within in grouped(runs.dropna(subset="score"), "condition"):
         scores = {
             variant: {task: own.to_numpy() for task, own in part.groupby("task")["score"]}
             for (variant,), part in grouped(within, "variant")
@@ -98,7 +103,7 @@ def _scores(task: pd.DataFrame) -> pd.Series:
         returns = task["start_return"] * np.where(task["objective"] == "cost", -1, 1)
         gains = returns - (returns - task["start_gain"].fillna(0)).mean()
         scores = gains / (gains.max() if gains.max() > 0 else gains.abs().max() or 1)
-    return scores.fillna(np.fmin(scores.min(), 0))
+    return scores.mask(task["stop_reason"] == "failed", np.fmin(scores.min(), 0))
 
 
 def _varies(runs: pd.DataFrame, within: list[str], column: str) -> bool:

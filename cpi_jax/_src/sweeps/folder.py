@@ -14,12 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.formats.files import make_folder, write_atomically, write_rows
+from cpi_jax._src.formats.files import locked, write_atomically, write_rows
 from cpi_jax._src.runs.identity import Digest, same_digest
-from cpi_jax._src.runs.storage import RECORD, read_record
+from cpi_jax._src.runs.storage import CHECKPOINT, RECORD, read_record
 from cpi_jax._src.sweeps.outcomes import ROW, Outcome
 from cpi_jax._src.sweeps.spec import Spec, Task
 
@@ -98,28 +96,18 @@ def opened(
     directory: str | os.PathLike[str], spec: Spec, digests: dict[str, Digest], device: str
 ) -> Iterator[Folder]:
     """The folder, locked, unless it holds something that `spec` does not resume or extend."""
-    path = make_folder(directory)
-    lock = filelock.FileLock(path / ".lock")  # The system releases it, however the process ends.
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"Another process is writing the sweep in {path}.") from None
-    try:
+    with locked(directory) as path:
         plan: dict[str, Any] = {
             "spec": spec.written,
             "tasks": digests,
             "runs": [run.axes for run in spec.runs],
         }
         plan, manifest = _continuing(path, plan)
-        for stale in path.glob(".*.partial"):
-            stale.unlink()
         header = {"format": FORMAT, "version": VERSION}
         manifest = header | {"spec": plan["spec"]} | _provenance(manifest, device)
         write_atomically(path / MANIFEST, json.dumps(manifest, indent=1).encode())
         write_atomically(path / PLAN, json.dumps(header | plan).encode())
         yield Folder(path, plan["runs"])
-    finally:
-        lock.release()
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
@@ -129,7 +117,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
 def _continuing(path: Path, plan: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The larger of this plan and the folder's, and the folder's manifest if it has one."""
     if not (path / PLAN).exists():
-        for name in (RECORD, RESULTS, CURVES, RUNS):
+        for name in (RECORD, CHECKPOINT, RESULTS, CURVES, RUNS):
             if (path / name).exists():
                 raise InputError(f"{path} holds {name}, but no sweep. Choose another folder.")
         return plan, read_manifest(path) if (path / MANIFEST).exists() else {}

@@ -42,6 +42,8 @@ def of_run(spec: RunSpec, inputs: Inputs, end: tuple[Run, Point]) -> Outcome:
         return _of_result(spec, problem, result, facts, points)
     except InputError as error:
         return of_failure(spec, error, simulator_steps=int(run.simulator_steps), **facts)
+    except jax.errors.JaxRuntimeError as error:
+        return of_failure(spec, error, retry=True, **facts)
 
 
 def of_exact(spec: RunSpec, sources: Sources) -> Outcome:

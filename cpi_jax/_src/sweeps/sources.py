@@ -13,7 +13,7 @@ from cpi_jax._src.policies.coerce import as_policy
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
-from cpi_jax._src.runs.identity import Digest, digest_of
+from cpi_jax._src.runs.identity import Digest, digest_of, same_digest
 from cpi_jax._src.sweeps.spec import RunSpec, Task
 
 TABLES_KEPT = 4
@@ -33,6 +33,7 @@ class Sources:
         self._folder, self._objects = folder, objects
         # Building a simulator again would give new functions, and so a new compilation.
         self._simulators: dict[tuple[str, int | None], Model] = {}
+        self._digests: dict[Task, Digest] = {}
         self._model = functools.lru_cache(TABLES_KEPT)(self._build_model)
         self.problem = functools.lru_cache(TABLES_KEPT)(self._build_problem)
 
@@ -45,7 +46,8 @@ class Sources:
         return Inputs(problem, algorithm, first, Count.of(budget))
 
     def digest(self, task: Task) -> Digest:
-        return digest_of(*self.problem(task))
+        self.problem(task)
+        return self._digests[task]
 
     def _build_problem(self, task: Task) -> tuple[MDP, Policy]:
         """The problem and the first policy."""
@@ -54,7 +56,14 @@ class Sources:
         init = self._objects.get(("init", task.init or ""), task.init)
         if isinstance(init, str):
             init = named_policy(init, problem, folder=self._folder)
-        return problem, as_policy(problem, init)
+        first = as_policy(problem, init)
+        digest = digest_of(problem, first)
+        if not same_digest(self._digests.setdefault(task, digest), digest):
+            raise InputError(
+                f"The model or first policy has changed since the sweep began ({task}). Leave "
+                "its files alone, and seed whatever is random in building it."
+            )
+        return problem, first
 
     def _build_model(self, name: str, seed: int | None) -> Model:
         if (name, seed) in self._simulators:

@@ -110,9 +110,16 @@ def read_spec(spec: SpecLike) -> Spec:
         check_choice("key of a group", key, KEYS)
     objects: dict[tuple[str, str], Any] = {}
     runs: dict[str, RunSpec] = {}
+    labelled: set[Method] = set()
     for group in groups:
         for run in _grid(top | dict(group), objects, MAX_RUNS - len(runs)):
             runs.setdefault(run.id, run)
+            labelled.add(run.method)
+    kinds: dict[str, type] = {}
+    for method in labelled:
+        kind = type(method.algorithm)
+        if not method.label.strip() or kinds.setdefault(method.label, kind) is not kind:
+            raise InputError(f"Give each method a label of its own, not {method.label!r}.")
     return Spec(list(runs.values()), _written(top), folder, objects)
 
 

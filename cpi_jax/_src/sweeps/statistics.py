@@ -33,7 +33,7 @@ def bootstrap(
     if len(scores) < 2:
         return Interval(value, value * np.nan, value * np.nan)
     _, stratum, sizes = np.unique(strata, return_inverse=True, return_counts=True)
-    if sizes.max() == 1:  # With one run a task, all the spread that can be seen is between tasks.
+    if sizes.min() == 1:  # One run shows no spread, so the spread between tasks must stand in.
         stratum, sizes = 0 * stratum, np.array([len(scores)])
     ordered = scores[np.argsort(stratum, kind="stable")]
     first, size = np.repeat(np.cumsum(sizes) - sizes, sizes), np.repeat(sizes, sizes)
@@ -48,8 +48,8 @@ def bootstrap(
 def probability_of_improvement(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> Interval:
     """P(X > Y) + P(X = Y)/2, averaged over tasks. Each pair has one task's scores of X and of Y."""
     wins = [(x[:, None] > y + TIE) + 0.5 * (abs(x[:, None] - y) <= TIE) for x, y in pairs]
-    if all(table.size == 1 for table in wins):
-        return bootstrap(np.mean, np.ravel(wins), np.arange(len(wins)))
+    if any(1 in table.shape for table in wins):
+        return bootstrap(np.mean, np.array([table.mean() for table in wins]), np.arange(len(wins)))
     random = np.random.default_rng(0)
 
     def weights(size: int) -> np.ndarray:

@@ -1,0 +1,87 @@
+"""Peers that need an environment of their own, which `make peers` builds."""
+
+import numpy as np
+
+
+def mdpsolver(path):
+    import mdpsolver
+
+    successors, chances, rewards = (array.tolist() for array in np.load(path).values())
+    model = mdpsolver.model()
+    model.mdp(discount=0.99, rewards=rewards, tranMatProbs=chances, tranMatColumns=successors)
+    zeros = [0] * len(rewards)
+
+    def run():
+        model.solve(tolerance=1e-6, initPolicy=zeros, initValueVector=zeros)
+        return 1, np.mean(model.getValueVector())
+
+    return run
+
+
+def mdpax(path):
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    import jax.numpy as jnp
+    from mdpax.core.problem import Problem
+    from mdpax.solvers.value_iteration import ValueIteration
+
+    successors, chances, rewards = map(jnp.asarray, np.load(path).values())
+
+    class Garnet(Problem):
+        name = "garnet"
+
+        def _construct_state_space(self):
+            return jnp.arange(chances.shape[0])
+
+        def _construct_action_space(self):
+            return jnp.arange(chances.shape[1])
+
+        def _construct_random_event_space(self):
+            return jnp.arange(chances.shape[2])
+
+        def state_to_index(self, state):
+            return state[0]
+
+        def random_event_probability(self, state, action, event):
+            return chances[state[0], action[0], event[0]]
+
+        def transition(self, state, action, event):
+            return successors[state[0], action[0], event], rewards[state[0], action[0]]
+
+    solver = ValueIteration(Garnet(), gamma=0.99, epsilon=1e-6, verbose=0)
+
+    def run():
+        solver.values, solver.iteration = 0 * solver.values, 0
+        values = solver.solve().values
+        # Its default test bounds the span, so its values are off by a constant. This is it.
+        change = (rewards + 0.99 * (chances * values[successors]).sum(2)).max(1) - values
+        return 1, values.mean() + change.mean() / (1 - 0.99)
+
+    return run
+
+
+def rejax_ppo(steps):
+    """The defaults of our PPO: 64 × 64 steps a batch, 4 epochs of 4 minibatches, 2×64 ReLU."""
+    import jax
+    import rejax
+
+    algorithm = rejax.PPO.create(
+        env="CartPole-v1",
+        total_timesteps=steps,
+        eval_freq=steps,
+        skip_initial_evaluation=True,
+        num_envs=64,
+        num_steps=64,
+        num_epochs=4,
+        num_minibatches=4,
+        learning_rate=1e-3,
+        agent_kwargs={"activation": "relu"},
+    )
+    train = jax.jit(algorithm.train)
+
+    def run():
+        lengths, _ = train(jax.random.PRNGKey(0))[1]
+        return steps, np.mean((1 - 0.99 ** np.asarray(lengths)) / (1 - 0.99))
+
+    return run

@@ -1,0 +1,95 @@
+"""Sweeps at scale, through the command: python experiments/sweeps.py [speed] [kills] [memory]"""
+
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+import pandas as pd
+
+import cpi_jax
+from cpi_jax._src.algorithms import driver
+from cpi_jax._src.runs.compiled import Program, key_of
+
+
+def garnets(models, seeds, budget, methods="[methods.cpi]"):
+    model = 'model = "garnet:states=50,actions=4,branching=3"\ndiscount = 0.9\n'
+    return f"{model}model_seeds = {models}\nseeds = {seeds}\nbudget = {budget}\n{methods}"
+
+
+def start(folder, spec, out, **settings):
+    (folder / "spec.toml").write_text(spec)
+    command = [sys.executable, "-m", "cpi_jax", "sweep", "spec.toml", "--out", out]
+    environment = os.environ | {"XDG_CACHE_HOME": str(folder)} | settings
+    with (folder / "log").open("w") as log:
+        return subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
+
+
+def finish(process):
+    """Its seconds from now, and its peak megabytes."""
+    began, (_, status, usage) = time.perf_counter(), os.wait4(process.pid, 0)
+    assert status == 0
+    return time.perf_counter() - began, usage.ru_maxrss / 1024
+
+
+def speed(folder):
+    spec, seconds = garnets(64, 16, 1e6), {}
+    seconds["cold"], _ = finish(start(folder, spec, "cold", JAX_LOG_COMPILES="1"))
+    compilations = (folder / "log").read_text().count("Finished XLA compilation of jit(sweep")
+    seconds["warm"], _ = finish(start(folder, spec, "warm"))
+    scores = pd.read_csv(folder / "cold" / "results.csv")["score"]
+    print(f"{len(scores)} runs, {compilations} compilation, median score {scores.median():.3f}")
+
+    # The loop gets our compiler options, and is spared the reports, curves and files.
+    tables = [cpi_jax.catalog.garnet(seed=n, discount=0.9).with_restart("mixed") for n in range(64)]
+    one = Program(lambda table, key: driver.run(table, cpi_jax.CPI(), key, budget=1e6), "one")
+    jax.block_until_ready(one(tables[0], key_of(0)))
+    began = time.perf_counter()
+    for table, seed in ((table, seed) for table in tables for seed in range(16)):
+        jax.block_until_ready(one(table, key_of(seed)))
+    loop = time.perf_counter() - began
+    for name, value in seconds.items():
+        print(
+            f"{name} cache: {value:.1f} s; a loop's {loop:.1f} s is {loop / value:.2f} times that"
+        )
+
+
+def kills(folder):
+    """Each kill comes a random time after the process has added a run."""
+    spec, moments = garnets(20, 20, 2e5, "[methods.cpi]\n[methods.pg]"), random.Random(0)
+    finish(start(folder, spec, "calm", JAX_NUM_CPU_DEVICES="1"))
+    counts = [0]
+    for _ in range(20):
+        process = start(folder, spec, "rough", JAX_NUM_CPU_DEVICES="4")
+        while process.poll() is None and len(list(folder.glob("rough/runs/r*"))) == counts[-1]:
+            time.sleep(0.01)
+        time.sleep(moments.uniform(0, 0.6))
+        assert process.poll() is None
+        process.kill()
+        process.wait()
+        counts.append(len(list(folder.glob("rough/runs/r*"))))
+    finish(start(folder, spec, "rough", JAX_NUM_CPU_DEVICES="4"))
+    print("Runs saved at each kill:", *counts[1:])
+    for name in ("results.csv", "curves.csv"):
+        same = (folder / "calm" / name).read_bytes() == (folder / "rough" / name).read_bytes()
+        print(f"{name} on 4 devices with kills {'equals' if same else 'DIFFERS FROM'} that on 1")
+
+
+def memory(folder):
+    peaks = []
+    for models in (1, 10, 100):  # The first fills the cache: compiling would hide any growth.
+        seconds, peak = finish(start(folder, garnets(models, 100, 2e4), str(models)))
+        peaks.append(peak)
+        print(f"{100 * models:,} runs: {seconds:.0f} s, {peak:.0f} MB")
+    print(f"Ratio: {peaks[2] / peaks[1]:.2f}")
+
+
+if __name__ == "__main__":
+    for experiment in (speed, kills, memory):
+        if experiment.__name__ in sys.argv or len(sys.argv) == 1:
+            with tempfile.TemporaryDirectory() as directory:
+                experiment(Path(directory))

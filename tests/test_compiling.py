@@ -1,0 +1,119 @@
+"""Hints to the compiler and cached executables change no result, and the core lowers for a GPU."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import cpi_jax
+from cpi_jax._src.algorithms import driver
+from cpi_jax._src.base.count import Count
+from cpi_jax._src.base.noise import Noise
+from cpi_jax._src.policies.coerce import as_policy
+from cpi_jax._src.policies.function import UniformPolicy
+from cpi_jax._src.policies.mixture import Mixture
+from cpi_jax._src.policies.networks import Greedy
+from cpi_jax._src.runs import compiled
+from cpi_jax._src.runs.compiled import Program
+from cpi_jax._src.sampling.meter import Meter
+from cpi_jax._src.sampling.samples import sample_examples
+from tests.support import awkward_table, walk
+
+TABLES = {
+    "awkward": awkward_table(),
+    "one state and action": cpi_jax.tabular(0, 0, 0, 1.0, 1.0, discount=0.5),
+    "many actions": cpi_jax.catalog.garnet(3, 40, 3, discount=0.5),
+    "features": cpi_jax.catalog.corridor(discount=0.5),
+}
+
+
+def examples(problem, policy):
+    found, meter = sample_examples(problem, policy, Meter.of(jax.random.key(0), 10**7), 1000, 2)
+    return found, meter.spent, meter.faults
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_one_kernel_gives_what_many_do(name):
+    arguments = TABLES[name], as_policy(TABLES[name], None)
+    hinted = Program(examples, "examples")
+    jax.tree.map(
+        lambda ours, plain: np.testing.assert_allclose(ours, plain, atol=1e-5),
+        hinted(*arguments),
+        jax.jit(examples)(*arguments),
+    )
+    (executable,) = hinted._executables.values()
+    hints = jax.default_backend() == "cpu" and jax.__version_info__ < compiled.UNTRIED
+    assert ("jit_kernel" in executable.as_text()) == hints
+
+
+@pytest.mark.parametrize("first_weight", [0.0, 0.3])
+def test_sorting_lanes_by_component_changes_no_action(first_weight):
+    problem, network = walk(), cpi_jax.MLP((8,))
+    views = problem.restart_views(jax.random.key(0), 500)
+    members = [
+        Greedy(network, network.initial_params(jax.random.key(n), views.observation, 2), 2)
+        for n in range(6)
+    ]
+    policy = Mixture.of(UniformPolicy(2), members[0], 8)
+    for member, alpha in zip(members, [1 - first_weight, 0.5, 0.01, 0.3, 1e-6, 0.2], strict=True):
+        policy = policy.mixed(member, jnp.float32(alpha))
+    noise = Noise.of(jax.random.key(1), jnp.arange(500))
+
+    def act(policy):
+        return policy.sampler()(noise, views)
+
+    np.testing.assert_array_equal(Program(act, "act")(policy), act(policy))
+    assert 0.1 < act(policy).mean() < 0.9
+
+
+@pytest.fixture
+def cache(tmp_path):
+    before = jax.config.jax_compilation_cache_dir
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
+    yield tmp_path
+    jax.config.update("jax_compilation_cache_dir", before)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Executables are kept only for a CPU")
+def test_an_executable_is_found_without_tracing_unless_it_holds_a_users_code(cache):
+    traces = []
+
+    def width(problem):
+        traces.append(problem)
+        return problem.return_width()
+
+    def found(problem):
+        shared = compiled.on_devices(width, jax.local_devices())
+        return float(Program(shared, "width")(compiled.placed(problem)))
+
+    assert [found(awkward_table(0.5)), found(awkward_table(0.8))] == pytest.approx(
+        [6, 15], rel=1e-3
+    )
+    assert len(traces) == 1
+    (file,) = cache.glob("*.executable")
+    file.write_bytes(file.read_bytes()[:100])
+    assert found(awkward_table(0.5)) == pytest.approx(6, rel=1e-3)
+    found(walk())
+    assert list(cache.glob("*.executable")) == [file]
+
+
+@pytest.mark.parametrize(
+    ("problem", "algorithm"),
+    [(awkward_table(), cpi_jax.CPI()), (walk(), cpi_jax.CPI()), (walk(), cpi_jax.methods.PPO())],
+    ids=["table", "simulator", "ppo"],
+)
+def test_whole_runs_lower_for_cuda_without_callbacks_or_tf32(problem, algorithm, monkeypatch):
+    def whole(problem, algorithm, words):
+        first, key = as_policy(problem, None), jax.random.wrap_key_data(words)
+        return jax.tree.leaves(
+            driver._run.__wrapped__(problem, algorithm, first, key, Count.of(1e6)).policy
+        )
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    lower = jax.export.export(jax.jit(whole), platforms=["cuda"])
+    text = lower(problem, algorithm, jnp.zeros(2, jnp.uint32)).mlir_module()
+    assert "stablehlo.while" in text
+    assert "callback" not in text
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert all("HIGHEST" in line for line in products)
+    assert bool(products) == isinstance(problem, cpi_jax.Problem)
