@@ -17,6 +17,7 @@ CPU_OPTIONS: dict[str, Any] = {
     # The first pass takes long in loops nested five deep, and finds nothing that matters. The
     # second would split kernels among cores, each of which already has a device's work to do.
     "xla_disable_hlo_passes": "while-loop-invariant-code-motion,cpu-parallel-task-assigner",
+    "xla_cpu_multi_thread_eigen": False,  # The same, for matrix products.
     # YNNPACK sums over a short last axis, such as that of the actions, several times as slowly.
     "xla_cpu_experimental_ynn_fusion_type": "",
     # Where the older code generator is still there, it takes half the time.
