@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 import cpi_jax
 from cpi_jax._src.algorithms import driver
@@ -13,7 +14,7 @@ from cpi_jax._src.policies.coerce import as_policy
 from cpi_jax._src.policies.function import UniformPolicy
 from cpi_jax._src.policies.mixture import Mixture
 from cpi_jax._src.policies.networks import Greedy
-from cpi_jax._src.runs import compiled
+from cpi_jax._src.runs import compiled, executables
 from cpi_jax._src.runs.compiled import Program
 from cpi_jax._src.sampling.meter import Meter
 from cpi_jax._src.sampling.samples import sample_examples
@@ -68,10 +69,14 @@ def test_sorting_lanes_by_component_changes_no_action(first_weight):
 
 @pytest.fixture
 def cache(tmp_path):
-    before = jax.config.jax_compilation_cache_dir
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
-    yield tmp_path
-    jax.config.update("jax_compilation_cache_dir", before)
+    settings = {"jax_compilation_cache_dir": str(tmp_path), executables.LEAST_TIME: 0.0}
+    before = {name: jax.config.values[name] for name in settings}
+    for values in (settings, before):
+        for name, value in values.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+        if values is settings:
+            yield tmp_path
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="Executables are kept only for a CPU")
@@ -92,7 +97,7 @@ def test_an_executable_is_found_without_tracing_unless_it_holds_a_users_code(cac
     assert len(traces) == 1
     (file,) = cache.glob("*.executable")
     file.write_bytes(file.read_bytes()[:100])
-    assert found(awkward_table(0.5)) == pytest.approx(6, rel=1e-3)
+    assert [found(awkward_table(0.5)) for _ in range(2)] == pytest.approx([6, 6], rel=1e-3)
     found(walk())
     assert list(cache.glob("*.executable")) == [file]
 

@@ -108,7 +108,7 @@ class Matrices:
 
         A chain that mixes fast needs only a few sweeps, since what is left is nearly constant.
         """
-        values, before = guess, np.inf
+        values, before = guess, np.full(len(self.first), np.inf)
         while True:
             for _ in range(4):
                 previous, values = values, moves @ values

@@ -76,7 +76,7 @@ def optimum(  # type: ignore[misc]
         horizon: maximise the return over this many steps.
     """
     given = table if (several := isinstance(table, Sequence)) else [table]
-    tables = [require_table(each, "An exact value") for each in given]  # type: ignore[union-attr, arg-type]
+    tables = [require_table(each, "An exact value") for each in given]
     if tolerance is not None:
         tolerance = check_number("tolerance", tolerance, 0, ends="()")
     max_iterations, found = check_count("max_iterations", max_iterations), []

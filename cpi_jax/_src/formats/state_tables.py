@@ -230,7 +230,7 @@ def _wide_policy(
         state = body.positions(Positions("state", table.states), 0)
         body.check_unique(state, "state")
     policy, places = np.zeros(table.mask.shape), range(labelled, len(header))
-    policy[np.ix_(state, action)] = body.numbers("probability", places, blank=0)
+    policy[state[:, None], action] = body.numbers("probability", places, blank=0)
     return policy
 
 

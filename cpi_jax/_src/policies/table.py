@@ -97,7 +97,7 @@ class _Unvetted(TablePolicy):
     def sampler(self) -> Sampler:
         draw, sound = super().sampler(), self.table.sum(1) > 0
         return lambda noise, view: jnp.where(
-            gather(sound, view.position), draw(noise, view), NO_ACTION
+            gather(sound, _row(view, ndim=1)), draw(noise, view), NO_ACTION
         )
 
 

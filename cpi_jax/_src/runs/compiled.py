@@ -35,22 +35,22 @@ class Program:
 
     def __call__(self, *arguments: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
-        signature = structure, tuple(map(_type_of, leaves)), jax.config.jax_enable_x64
+        signature = structure, tuple(map(_type_of, leaves)), jax.enable_x64.value
         if signature not in self._executables:
             if len(self._executables) >= executables.MOST_KEPT:
                 del self._executables[next(iter(self._executables))]
             self._executables[signature] = executables.cached(
-                self._name, arguments, signature, lambda: self._compile(arguments)
+                self._name, arguments, signature, functools.partial(self._compile, arguments)
             )
         return self._executables[signature](*arguments)
 
-    def _compile(self, arguments: tuple[Any, ...]) -> Any:
+    def _compile(self, arguments: tuple[Any, ...], name: str) -> Any:
         def attempt(hints: bool, options: dict[str, Any]) -> Any:
             def hinted(*arguments: Any) -> Any:
                 with hinting(hints):
                     return self._function(*arguments)
 
-            hinted.__name__ = self._name
+            hinted.__name__ = name
             return jax.jit(hinted).lower(*arguments).compile(options)
 
         if jax.default_backend() != "cpu":

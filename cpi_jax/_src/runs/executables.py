@@ -9,9 +9,11 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import math
 import os
 import pickle
 import platform
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -23,29 +25,42 @@ from cpi_jax._src.formats.files import write_atomically
 from cpi_jax._src.problem.table import Labels
 
 MOST_KEPT = 64  # In memory for each program, and on disk in all.
+LEAST_TIME = "jax_persistent_cache_min_compile_time_secs"
 SOURCE = Path(__file__).parents[1]
 
 
-def cached(name: str, arguments: Any, signature: Any, build: Callable[[], Any]) -> Any:
-    """What `build` gives, or gave in an earlier process."""
-    folder, shape = jax.config.jax_compilation_cache_dir, _describe(arguments)
-    usable = folder and os.path.isdir(folder) and jax.config.jax_enable_compilation_cache
+def cached(name: str, arguments: Any, signature: Any, build: Callable[[str], Any]) -> Any:
+    """What `build(name)` gives, or gave in an earlier process."""
+    settings, shape = jax.config.values, _describe(arguments)
+    folder = settings["jax_compilation_cache_dir"]
+    usable = folder and os.path.isdir(folder) and settings["jax_enable_compilation_cache"]
     if not usable or shape is None or jax.default_backend() != "cpu":
-        return build()
-    key = repr((name, shape, signature[1:], _surroundings(), sorted(jax.config.values.items())))
+        return build(name)
+    key = repr((name, shape, signature[1:], _surroundings(), sorted(settings.items())))
     path = Path(folder) / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.executable"
     with contextlib.suppress(Exception):  # It is missing, damaged or for another processor.
+        content, takes, gives = pickle.loads(path.read_bytes())
         found = serialize_executable.deserialize_and_load(
-            *pickle.loads(path.read_bytes()), execution_devices=jax.local_devices()
+            content, takes, gives, execution_devices=jax.local_devices()
         )
         path.touch()
         return found
-    executable = build()
+    executable = _built_afresh(name, build)
     with contextlib.suppress(OSError, ValueError, TypeError, jax.errors.JaxRuntimeError):
         write_atomically(path, pickle.dumps(serialize_executable.serialize(executable)))
         for old in sorted(path.parent.glob("*.executable"), key=os.path.getmtime)[:-MOST_KEPT]:
             old.unlink()
     return executable
+
+
+def _built_afresh(name: str, build: Callable[[str], Any]) -> Any:
+    """Past JAX's cache: an executable that came from there is saved without its machine code."""
+    before = jax.config.values[LEAST_TIME]
+    jax.config.update(LEAST_TIME, math.inf)
+    try:
+        return build(f"{name}_{uuid.uuid4().hex}")
+    finally:
+        jax.config.update(LEAST_TIME, before)
 
 
 def _describe(node: Any) -> str | None:

@@ -34,7 +34,7 @@ def digest_of(problem: MDP, first: Policy) -> Digest:
         return {"hash": _hash_table(problem, first)}
     return {
         "hash": _hash_programs(problem, first),
-        "traced_by": [jax.__version__, version("cpi-jax"), jax.config.jax_enable_x64],
+        "traced_by": [jax.__version__, version("cpi-jax"), jax.enable_x64.value],
         "behaviour": np.asarray(_behaviour(problem, first), np.float64).tolist(),
     }
 
