@@ -89,7 +89,7 @@ def test_an_interrupted_solve_resumes_and_ends_as_an_undisturbed_one(cli, monkey
 
     def interrupt(steps, *more):
         rounds.append(steps)
-        if len(rounds) == 2:
+        if len(rounds) == 1:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(terminal, "_log", lambda template: interrupt)

@@ -1,5 +1,7 @@
 """Hints to the compiler and cached executables change no result, and the core lowers for a GPU."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -118,7 +120,7 @@ def test_whole_runs_lower_for_cuda_without_callbacks_or_tf32(problem, algorithm,
     lower = jax.export.export(jax.jit(whole), platforms=["cuda"])
     text = lower(problem, algorithm, jnp.zeros(2, jnp.uint32)).mlir_module()
     assert "stablehlo.while" in text
-    assert "callback" not in text
+    assert not re.search(r"custom_call @\w*callback", text)
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert all("HIGHEST" in line for line in products)
     assert bool(products) == isinstance(problem, cpi_jax.Problem)

@@ -104,7 +104,11 @@ def test_a_failed_write_leaves_no_run(result, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="holds no saved run"):
         cpi_jax.load(tmp_path)
     cpi_jax.save(result, tmp_path)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["policy.npz", "run.json"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "policy.csv",
+        "policy.npz",
+        "run.json",
+    ]
 
 
 @pytest.mark.parametrize(

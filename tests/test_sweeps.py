@@ -38,7 +38,8 @@ def whole(tmp_path_factory):
 
 def same_runs(part, whole, **tolerance):
     expected = whole.results.set_index("run_id").loc[part.results["run_id"]].reset_index()
-    pd.testing.assert_frame_equal(part.results, expected[part.results.columns], **tolerance)
+    expected = expected[part.results.columns].astype(part.results.dtypes)
+    pd.testing.assert_frame_equal(part.results, expected, **tolerance)
 
 
 def test_the_tables_open_in_pandas_and_agree_with_exact_values(whole):

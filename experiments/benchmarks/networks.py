@@ -4,9 +4,12 @@ import jax
 import jax.numpy as jnp
 
 import cpi_jax
+from cpi_jax._src.algorithms import driver
+from cpi_jax._src.base.count import Count
 from cpi_jax._src.policies.function import UniformPolicy
 from cpi_jax._src.policies.mixture import Mixture
 from cpi_jax._src.policies.networks import Greedy
+from cpi_jax._src.runs.compiled import compiled, key_of, placed
 from experiments.benchmarks.rollouts import evaluating, on_every_device
 
 HORIZON, PPO_STEPS = 200, 2**19
@@ -53,8 +56,17 @@ def gymnax_loop(lanes=16384, chunk=1024):
 def ppo():
     problem = cpi_jax.from_gymnax("CartPole-v1", discount=0.99).with_restart("start")
 
+    arguments, first = placed((problem, cpi_jax.methods.PPO())), UniformPolicy(2)
+
     def run():
-        result = cpi_jax.solve(problem, cpi_jax.methods.PPO(), budget=PPO_STEPS)
-        return result.simulator_steps, result.start_return
+        """The programs of `solve`, without its report."""
+        now = compiled(driver.begin)(*arguments, *placed((first, key_of(0), Count.of(PPO_STEPS))))
+        while int(now.stop) == cpi_jax.Stop.RUNNING:
+            now = compiled(driver.advance)(*arguments, now)
+        steps = int(now.simulator_steps)
+        return (
+            steps,
+            lambda: cpi_jax.evaluate(problem, now.policy, rollouts=128, horizon=500).start_return,
+        )
 
     return run

@@ -1,8 +1,9 @@
 """Times contenders in turn, each in a process of its own, so that noise slows all alike.
 
 A contender is a function that sets up its work, and returns a function that does it once and
-gives (amount of work, answer). This file is also the program that those processes run. It uses
-only the standard library, since a peer may live in another environment.
+gives (amount of work, answer). An answer that is a function is called after the clock has stopped.
+This file is also the program that those processes run. It uses only the standard library, since
+a peer may live in another environment.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import dataclasses
 import importlib
 import json
 import os
+import re
 import resource
 import select
 import statistics
@@ -124,13 +126,17 @@ def _serve(function, arguments):
     run = getattr(importlib.import_module(f"experiments.benchmarks.{module}"), name)(*arguments)
     for _ in sys.stdin:
         began = time.perf_counter()
-        work, answer = map(float, run())
-        reply = {"seconds": time.perf_counter() - began, "work": work, "answer": answer}
-        peak = max(
-            resource.getrusage(who).ru_maxrss
-            for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
-        )
-        print(json.dumps(reply | {"megabytes": peak / 1024}), file=replies, flush=True)
+        work, answer = run()
+        answer = answer if callable(answer) else float(answer)
+        reply = {"seconds": time.perf_counter() - began, "work": float(work)}
+        reply |= {"answer": float(answer()) if callable(answer) else answer, "megabytes": _peak()}
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+def _peak():
+    # For this process, getrusage would also count what its parent held when it forked.
+    own = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    return max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) / 1024
 
 
 if __name__ == "__main__":

@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpi_jax._src.exact.linear import EPSILON, Matrices, solve_chain
+from cpi_jax._src.exact.linear import EPSILON, Matrices
 
 PATIENCE = 16  # Rounds of the modified kind. A model that mixes fast needs about seven.
+WARM_UP = 4  # Rounds in which the error may still grow.
 FORCING = 0.01  # Each policy is evaluated to this share of the present error.
 
 
@@ -39,7 +40,7 @@ def approach(model: Matrices, tolerance: float | None, max_iterations: int) -> l
         # V* and the greedy policy's values both lie within `error` of the estimate.
         error, usual = 2 * error + rounding_of(scale) * steps, usual_tolerance(scale, steps)
         goal = np.maximum(usual if tolerance is None else tolerance, 1e-300)
-        going = (error > goal) & (error < 0.9 * before)
+        going = (error > goal) & ((error < 0.9 * before) | (iteration < WARM_UP))
         if not going.any() or iteration in (PATIENCE, max_iterations):
             break
         accuracy = np.maximum(FORCING * error / (1 + iteration), goal / 8)
@@ -59,10 +60,10 @@ def finish(model: Matrices, near: Solution, max_iterations: int) -> Solution:
     if near.error > 1e-3 * abs(values).max():
         # The uniform policy's values point towards every reward, however far away it is.
         allowed = np.isfinite(model.rewards)
-        uniform = solve_chain(*model.under(allowed / allowed.sum(1, keepdims=True)))
+        uniform = model.solve(*model.under(allowed / allowed.sum(1, keepdims=True)), values)
         actions = model.action_values(np.maximum(uniform, values - near.error)).argmax(1)
     for iteration in range(near.iterations + 1, max_iterations + 1):
-        values = solve_chain(*model.following(actions), values)
+        values = model.solve(*model.following(actions), values)
         q = model.action_values(values)
         proposal, _, noise = improved(model, q, values, actions)
         if np.array_equal(proposal, actions) or not (values > best + noise).any():

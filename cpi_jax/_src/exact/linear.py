@@ -1,6 +1,7 @@
 """A table as float64 sparse matrices on the host, and the linear solves on them."""
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -37,36 +38,30 @@ class Matrices:
     @staticmethod
     def of(table: TabularMDP) -> "Matrices":
         if table not in _KNOWN:
-            _KNOWN[table] = Matrices.of_all([table])
+            _KNOWN[table] = _matrices(table)
         return _KNOWN[table]
 
     @staticmethod
-    def of_all(tables: Sequence[TabularMDP]) -> "Matrices":
-        """The tables must have one number of actions."""
-        first = np.cumsum([0, *(table.num_states for table in tables)], dtype=np.int32)
-        mask, pair, destination, probability, reward = (
-            np.concatenate([getattr(table, name) for table in tables])
-            for name in ("mask", "pair", "destination", "probability", "reward")
+    def joined(parts: Sequence["Matrices"]) -> "Matrices":
+        """The models must have one block each, and one number of actions."""
+        if len(parts) == 1:
+            return parts[0]
+        first = np.cumsum([0, *(len(part.rewards) for part in parts)], dtype=np.int32)
+        starts = np.cumsum([0, *(part.moves.nnz for part in parts)], dtype=np.int32)
+        data = np.concatenate([part.moves.data for part in parts])
+        columns = np.concatenate([p.moves.indices + n for p, n in zip(parts, first, strict=False)])
+        rows = [part.moves.indptr[:-1] + n for part, n in zip(parts, starts, strict=False)]
+        rewards, ending, discount, ends = (
+            np.concatenate([getattr(part, name) for part in parts])
+            for name in ("rewards", "ending", "discount", "ends")
         )
-        discount = np.array([float(table.discount) for table in tables])
-        block = np.repeat(np.arange(len(tables), dtype=np.int32), [len(t.pair) for t in tables])
-        real = np.flatnonzero(probability)
-        block, destination, probability = block[real], destination[real], probability[real]
-        pair = pair[real] + first[block] * mask.shape[1]
+        rows_and_end = np.concatenate([*rows, starts[-1:]])
+        moves = Sparse((data, columns, rows_and_end), shape=(rewards.size, len(rewards)))
+        return Matrices(moves, rewards, ending, first[:-1], discount, ends)
 
-        paid = probability * reward[real]
-        rewards = np.bincount(pair, paid, mask.size)
-        if paid.min() < 0 < paid.max():  # A fair bet must come to exactly nothing.
-            rewards[abs(rewards) <= 2 * EPSILON * np.bincount(pair, abs(paid), mask.size)] = 0
-        rewards = rewards.reshape(mask.shape)
-        ending = np.zeros(mask.shape, bool)
-        ending.ravel()[pair[destination < 0]] = True
-        onward = destination >= 0 if ending.any() else slice(None)
-        rows = np.append(0, np.cumsum(np.bincount(pair[onward], minlength=mask.size)))
-        entries = (discount[block] * probability)[onward], (destination + first[block])[onward]
-        moves = Sparse((*entries, rows.astype(np.int32)), shape=(mask.size, len(mask)))
-        ends = np.logical_or.reduceat(ending.ravel(), first[:-1] * mask.shape[1])
-        return Matrices(moves, np.where(mask, rewards, -np.inf), ending, first[:-1], discount, ends)
+    @functools.cached_property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.first, append=len(self.rewards))
 
     def action_values(self, values: np.ndarray) -> np.ndarray:
         """r + γPV, and −∞ for an action that is not allowed."""
@@ -92,14 +87,16 @@ class Matrices:
         All later changes lie between γᵏ times the least and the greatest of this one (MacQueen).
         """
         low, high = (end.reduceat(change, self.first) for end in (np.minimum, np.maximum))
-        low, high = np.where(self.ends, [np.minimum(low, 0), np.maximum(high, 0)], [low, high])
-        later = self.discount / (1 - self.discount)
-        return values + self.by_state(later * (low + high) / 2), later * (high - low) / 2
+        if self.ends.any():
+            low, high = np.where(self.ends, [np.minimum(low, 0), np.maximum(high, 0)], [low, high])
+        half = self.discount / (1 - self.discount) / 2
+        return values + np.repeat(half * (low + high), self.sizes), half * (high - low)
 
-    def by_state(self, per_block: np.ndarray) -> np.ndarray:
-        if len(per_block) == 1:
-            return per_block
-        return np.repeat(per_block, np.diff(self.first, append=len(self.rewards)))
+    def solve(self, moves: Sparse, rewards: np.ndarray, guess: np.ndarray) -> np.ndarray:
+        """The values of a discounted chain of this model, to rounding."""
+        if len(rewards) > DIRECT_SIZE:
+            guess = self.sweep(moves, rewards, guess, np.zeros(1))
+        return solve_chain(moves, rewards, guess)
 
     def sweep(
         self, moves: Sparse, rewards: np.ndarray, guess: np.ndarray, accuracy: np.ndarray
@@ -120,6 +117,28 @@ class Matrices:
 
 
 _KNOWN: "weakref.WeakKeyDictionary[TabularMDP, Matrices]" = weakref.WeakKeyDictionary()
+
+
+def _matrices(table: TabularMDP) -> Matrices:
+    real, mask = np.flatnonzero(table.probability), np.asarray(table.mask)
+    columns = table.pair, table.destination, table.probability, table.reward
+    pair, destination, probability, reward = (np.asarray(column)[real] for column in columns)
+    paid, discount = np.float64(probability) * reward, float(table.discount)
+    rewards = np.bincount(pair, paid, mask.size)
+    if paid.min() < 0 < paid.max():  # A fair bet must come to exactly nothing.
+        rewards[abs(rewards) <= 2 * EPSILON * np.bincount(pair, abs(paid), mask.size)] = 0
+    ending, onward = np.zeros(mask.shape, bool), destination >= 0
+    ending.ravel()[pair[~onward]] = True
+    rows = np.append(0, np.cumsum(np.bincount(pair[onward], minlength=mask.size))).astype(np.int32)
+    entries = discount * np.float64(probability[onward]), destination[onward], rows
+    return Matrices(
+        moves=Sparse(entries, shape=(mask.size, len(mask))),
+        rewards=np.where(mask, rewards.reshape(mask.shape), -np.inf),
+        ending=ending,
+        first=np.zeros(1, int),
+        discount=np.array([discount]),
+        ends=np.array([ending.any()]),
+    )
 
 
 def solve_chain(moves: Sparse, rewards: np.ndarray, guess: np.ndarray | None = None) -> np.ndarray:

@@ -14,7 +14,7 @@ from cpi_jax._src.policies.coerce import PolicyLike, as_table
 from cpi_jax._src.policies.schedule import Schedule
 from cpi_jax._src.problem.table import TabularMDP, require_table
 
-BATCH_OUTCOMES = 2**17  # Small tables are solved together, as many as stay in the cache.
+BATCH_OUTCOMES = 2**18  # Small tables are solved together, as many as stay in the cache.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,8 @@ def values(table: TabularMDP, policy: PolicyLike, *, horizon: int | None = None)
         return finite.values(table, rows, horizon)
     if table.discount == 1:
         return undiscounted.values(table, rows)
-    return solve_chain(*Matrices.of(table).under(rows))
+    model = Matrices.of(table)
+    return model.solve(*model.under(rows), np.zeros(table.num_states))
 
 
 @overload
@@ -103,7 +104,7 @@ def occupancy(table: TabularMDP, policy: PolicyLike) -> np.ndarray:
 def _discounted(
     batch: list[TabularMDP], tolerance: float | None, max_iterations: int
 ) -> list[discounted.Solution]:
-    model = Matrices.of_all(batch) if len(batch) > 1 else Matrices.of(batch[0])
+    model = Matrices.joined(list(map(Matrices.of, batch)))
     return [
         near
         if near.iterations >= max_iterations or (tolerance is not None and near.error <= tolerance)

@@ -19,7 +19,8 @@ CPU_OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": "while-loop-invariant-code-motion,cpu-parallel-task-assigner",
     "xla_cpu_multi_thread_eigen": False,  # The same, for matrix products.
     # YNNPACK sums over a short last axis, such as that of the actions, several times as slowly.
-    "xla_cpu_experimental_ynn_fusion_type": "",
+    # Only its matrix products are faster.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT",
     # Where the older code generator is still there, it takes half the time.
     "xla_cpu_use_fusion_emitters": False,
 }

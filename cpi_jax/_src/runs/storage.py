@@ -31,18 +31,18 @@ def write_run(result: Result, directory: Path) -> None:
     """`save`, over any run that is there."""
     files = encoded(result)
     (directory / RECORD).unlink(missing_ok=True)
+    write_atomically(directory / ARRAYS, files[ARRAYS])
     if result.states and result.actions and result.probabilities is not None:
         where = directory / TABLE, result.states, result.actions
         if result.schedule is None:
             write_policy(*where, result.probabilities)
         else:
             write_schedule(*where, result.schedule, result.probabilities.any(1))
-    for name, content in files.items():
-        write_atomically(directory / name, content)
+    write_atomically(directory / RECORD, files[RECORD])  # Until now, the folder held no run.
 
 
 def encoded(result: Result) -> dict[str, bytes]:
-    """A run's files. The record comes last: until it is in place, a folder holds no run."""
+    """The files that `load` needs."""
     encoder, archive = Encoder(), io.BytesIO()
     policy = encoder.policy(result.policy)
     extras = {} if result.occupancy is None else {"occupancy": result.occupancy}
@@ -116,7 +116,7 @@ def prepare(directory: str | os.PathLike[str]) -> Path:
     for name, what in held.items():
         if (Path(directory) / name).exists():
             raise InputError(f"{directory} already holds {what}. Choose another folder.")
-    if (Path(directory) / TABLE).exists():
+    if (Path(directory) / TABLE).exists() and not (Path(directory) / ARRAYS).exists():
         raise InputError(f"Saving in {directory} would replace its {TABLE}. Choose another folder.")
     return make_folder(directory)
 

@@ -250,8 +250,9 @@ def _chunk_size(policy: Policy, simple: bool, branches: int) -> int:
         return 2**20
     if simple and hinting.value:
         return 64
+    least = 1024 if simple or branches == 1 else 256
     components = policy.capacity if isinstance(policy, Mixture) else 1
-    return max((1024 if simple else int(np.clip(32 * components, 256, 2048))) // branches, 32)
+    return max(int(np.clip(32 * components, least, 2048)) // branches, 32)
 
 
 def _unflat(tree: Any, shape: tuple[int, ...]) -> Any:
