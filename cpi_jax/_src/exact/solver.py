@@ -2,7 +2,9 @@
 
 import dataclasses
 import itertools
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, overload
 
 import numpy as np
@@ -15,6 +17,7 @@ from cpi_jax._src.policies.schedule import Schedule
 from cpi_jax._src.problem.table import TabularMDP, require_table
 
 BATCH_OUTCOMES = 2**18  # Small tables are solved together, as many as stay in the cache.
+THREADS = 4  # Sparse products release the interpreter, but the rest of a round does not.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -80,16 +83,22 @@ def optimum(  # type: ignore[misc]
     tables = [require_table(each, "An exact value") for each in given]
     if tolerance is not None:
         tolerance = check_number("tolerance", tolerance, 0, ends="()")
-    max_iterations, found = check_count("max_iterations", max_iterations), []
-    for batch in _batches(tables, alone=horizon is not None):
+    max_iterations = check_count("max_iterations", max_iterations)
+
+    def solve(batch: list[TabularMDP]) -> list[Optimum]:
         if horizon is not None:
             ends = [finite.optimum(batch[0], horizon)]
         elif batch[0].discount == 1:
             ends = [undiscounted.optimum(batch[0], max_iterations)]
         else:
             ends = _discounted(batch, tolerance, max_iterations)
-        found += [_optimum(end, batch[0].num_actions, tolerance) for end in ends]
-    return found if several else found[0]
+        return [_optimum(end, batch[0].num_actions, tolerance) for end in ends]
+
+    batches = _batches(tables, alone=horizon is not None)
+    if len(batches) == 1:
+        return solve(tables) if several else solve(tables)[0]
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, THREADS)) as threads:
+        return list(itertools.chain(*threads.map(solve, batches)))
 
 
 def occupancy(table: TabularMDP, policy: PolicyLike) -> np.ndarray:

@@ -162,7 +162,7 @@ def _read(path: Path, interpret: Callable[[_Rows], np.ndarray]) -> np.ndarray:
 def _rows(file: TextFile, delimiter: str) -> _Rows:
     rows = _Rows(delimiter, [], [])
     for block in file.blocks(delimiter):
-        for line, row in zip(block.lines.tolist(), block.rows, strict=True):
+        for line, row in block.rows():
             cells = list(map(cleaned, row))
             while cells and not cells[-1]:
                 cells.pop()

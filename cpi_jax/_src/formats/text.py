@@ -4,6 +4,7 @@ import bz2
 import codecs
 import contextlib
 import csv
+import functools
 import gzip
 import io
 import itertools
@@ -12,7 +13,7 @@ import re
 import unicodedata
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.formats.archives import check_bytes
 
 DELIMITERS = ",", ";", "\t", "|", " "
-BLOCK_BYTES, BLOCK_ROWS, LONGEST_LINE = 2**20, 2**12, 2**26
+BLOCK_BYTES, BLOCK_ROWS, LONGEST_LINE = 2**20, 2**9, 2**26
 PACKINGS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open, b"BZh9": bz2.open}
 MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -33,10 +34,20 @@ MARKS = {
 
 
 class Block(NamedTuple):
-    """Rows of cells, and the line on which each begins."""
+    """Rows, as the line on which each begins, its number of cells, and all cells in one list."""
 
     lines: np.ndarray
-    rows: list[list[str]]
+    widths: list[int]
+    cells: list[str]
+
+    @staticmethod
+    def of(lines: Any, rows: list[list[str]]) -> "Block":
+        return Block(np.array(lines, np.int64), list(map(len, rows)), list(itertools.chain(*rows)))
+
+    def rows(self) -> list[tuple[int, list[str]]]:
+        """Each row's line and cells."""
+        spans = itertools.pairwise(itertools.accumulate(self.widths, initial=0))
+        return [(n, self.cells[a:b]) for n, (a, b) in zip(self.lines.tolist(), spans, strict=True)]
 
 
 class TextFile:
@@ -50,19 +61,21 @@ class TextFile:
                 self._encoding = "utf-8-sig"
 
     def blocks(self, delimiter: str, size: int = BLOCK_ROWS) -> Iterator[Block]:
-        with _reading(), io.TextIOWrapper(self._open(), self._encoding, newline="") as text:
-            lines: Iterable[str] = iter(lambda: text.readline(LONGEST_LINE), "")
+        with _reading(), io.TextIOWrapper(self._open(), self._encoding) as text:
+            source: Iterator[str] = iter(functools.partial(text.readline, LONGEST_LINE), "")
             if delimiter == " ":
-                lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
-            reader, done = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
-            try:
-                while rows := list(itertools.islice(reader, size)):
-                    yield Block(_line_numbers(rows, done, reader.line_num, delimiter), rows)
-                    done = reader.line_num
-            except csv.Error as error:
-                raise InputError(
-                    f"Line {reader.line_num}: {error}. Is a quote left open before it?"
-                ) from None
+                source = (line.replace("\t", " ").strip() + "\n" for line in source)
+            done = 0
+            while lines := list(itertools.islice(source, size)):
+                whole = "".join(lines)
+                if delimiter == " " or '"' in whole:
+                    block, done = _parsed(itertools.chain(lines, source), size, done, delimiter)
+                else:  # Without quotes, one split does, and makes no list for each row.
+                    widths = [n + 1 for n in map(str.count, lines, itertools.repeat(delimiter))]
+                    cells = whole.removesuffix("\n").replace("\n", delimiter).split(delimiter)
+                    block = Block(np.arange(done + 1, done + len(lines) + 1), widths, cells)
+                    done += len(lines)
+                yield block
 
     def _open(self) -> Any:
         def raw() -> Any:
@@ -131,10 +144,22 @@ def naming(path: Path) -> Iterator[None]:
         raise InputError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
 
 
+def _parsed(lines: Iterator[str], size: int, done: int, delimiter: str) -> tuple[Block, int]:
+    """The next `size` rows, and the number of lines that are then done."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    try:
+        rows = list(itertools.islice(reader, size))
+    except csv.Error as error:
+        line = done + reader.line_num
+        raise InputError(f"Line {line}: {error}. Is a quote left open before it?") from None
+    after = done + reader.line_num
+    return Block.of(_line_numbers(rows, done, after, delimiter), rows), after
+
+
 def _line_numbers(rows: list[list[str]], before: int, after: int, delimiter: str) -> np.ndarray:
     if after - before == len(rows):
         return np.arange(before + 1, after + 1)
-    inner = [re.split("\r\n|\r|\n", "".join(row))[1:] for row in rows]
+    inner = ["".join(row).split("\n")[1:] for row in rows]
     lines = before + np.cumsum([1, *(1 + len(more) for more in inner)])[:-1]
     for line, row, more in zip(lines, rows, inner, strict=True):
         if delimiter != " " and any(text.count(delimiter) >= max(len(row) - 2, 1) for text in more):

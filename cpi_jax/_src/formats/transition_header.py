@@ -44,17 +44,18 @@ def find_header(file: TextFile) -> Header:
         except InputError as error:  # Quotes may make sense under another delimiter.
             failure = failure or error
             continue
-        for line, row in zip(*block, strict=True) if block else ():
+        rows = block.rows() if block else []
+        for place, (line, row) in enumerate(rows):
             cells = list(map(cleaned, row))
             while cells and not cells[-1]:
                 cells.pop()
             found = _matches(cells)
             if not _missing(found):
-                below = block.rows[list(block.lines).index(line) + 1 :] if block else []
-                if delimiter == " " and below and len(below[0]) == len(cells) + 1:
+                below = [len(row) for _, row in rows[place + 1 : place + 2]]
+                if delimiter == " " and below == [len(cells) + 1]:
                     cells = ["", *cells]  # R's write.table has no heading for its row names.
                     found = _matches(cells)
-                return Header(delimiter, int(line), cells, _places(int(line), cells, found))
+                return Header(delimiter, line, cells, _places(line, cells, found))
             if cells and (nearest is None or len(found) > nearest[0]):
                 nearest = len(found), line, cells
     if failure or nearest is None:

@@ -82,28 +82,26 @@ def _read_columns(
 
 
 def _cells(file: TextFile, header: Header) -> Iterator[tuple[np.ndarray, dict[str, Any]]]:
-    width, place = len(header.cells), header.places["state"]
+    width = len(header.cells)
     for block in file.blocks(header.delimiter):
-        regular = block.lines[0] > header.line and set(map(len, block.rows)) == {width}
-        if regular:
-            columns = list(zip(*block.rows, strict=True))
-            firsts = {*columns[0], *columns[place]}
-            regular = not any(map(_is_odd, firsts)) and header.cells[place] not in firsts
-        if not regular:
-            block = _regular(block, header)
-            columns = list(zip(*block.rows, strict=True))
-        if block.rows:
-            yield block.lines, {name: columns[place] for name, place in header.places.items()}
+        block = block if _is_regular(block, header) else _regular(block, header)
+        if block.cells:
+            yield block.lines, {name: block.cells[at::width] for name, at in header.places.items()}
 
 
-def _is_odd(cell: str) -> bool:
-    return not (cell[:1].isalnum() and cell[-1].isalnum())
+def _is_regular(block: Block, header: Header) -> bool:
+    width, place = len(header.cells), header.places["probability"]
+    if block.lines[0] <= header.line or set(block.widths) != {width}:
+        return False
+    chances, firsts = block.cells[place::width], "".join(block.cells[::width])
+    repeats_header = header.cells[place] in "".join(chances)
+    return all(map(str.strip, chances)) and not repeats_header and "#" not in firsts
 
 
 def _regular(block: Block, header: Header) -> Block:
     """Without the title, blank rows, comments and repeats of the header; all of one width."""
     width, kept = len(header.cells), {}
-    for line, row in zip(block.lines.tolist(), block.rows, strict=True):
+    for line, row in block.rows():
         if line <= header.line or not cleaned("".join(row)):
             continue
         cells = row[:width] + [""] * (width - len(row))
@@ -124,7 +122,7 @@ def _regular(block: Block, header: Header) -> Block:
                 f"that holds {header.delimiter!r} needs quotes."
             )
         kept[line] = cells
-    return Block(np.array(list(kept), np.int64), list(kept.values()))
+    return Block.of(list(kept), list(kept.values()))
 
 
 def _flags(cells: Sequence[str], lines: np.ndarray) -> np.ndarray:
