@@ -40,7 +40,7 @@ def speed(folder):
     spec, seconds = garnets(64, 16, 1e6), {}
     seconds["cold"], _ = finish(start(folder, spec, "cold", JAX_LOG_COMPILES="1"))
     compilations = (folder / "log").read_text().count("Finished XLA compilation of jit(sweep")
-    seconds["warm"], _ = finish(start(folder, spec, "warm"))
+    seconds["warm"], _ = finish(start(folder, spec, "warm", JAX_LOG_COMPILES="1"))
     scores = pd.read_csv(folder / "cold" / "results.csv")["score"]
     print(f"{len(scores)} runs, {compilations} compilation, median score {scores.median():.3f}")
 

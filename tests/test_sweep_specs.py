@@ -1,9 +1,13 @@
+import collections
+
+import pandas as pd
 import pytest
 
 import cpi_jax
 from cpi_jax import InputError
 from cpi_jax._src.sweeps import plan
 from cpi_jax._src.sweeps.spec import read_spec
+from experiments.comparison import run as comparison
 from tests.test_docs import ROOT
 
 SPEC = {"model": "garnet:states=6", "budget": 1e4, "seeds": 2, "methods": {"api": {}}}
@@ -78,11 +82,16 @@ def test_batches_are_sized_to_the_memory(monkeypatch):
     assert widths == [8, 83, plan.WIDEST]
 
 
-def test_the_comparison_reports_other_seeds_than_it_tunes_on():
-    tuning, headline = (
-        read_spec(ROOT / "experiments" / "comparison" / f"{name}.toml").runs
-        for name in ("tuning", "headline")
+def test_the_comparison_tunes_every_method_alike():
+    runs = read_spec(ROOT / "experiments" / "comparison" / "tuning.toml").runs
+    efforts = collections.Counter((run.task, run.budget, run.method.label) for run in runs)
+    assert set(efforts.values()) == {8}
+    assert min(run.seed for run in runs) >= comparison.TABLE_SEEDS
+
+
+def test_the_comparison_takes_the_best_setting_and_counts_a_failure_as_worst():
+    runs = pd.DataFrame(
+        {"chooser.rate": [1, 1, 2, 2, 3, 3], "start_return": [1, 2, 3, 4, 99, None]}
     )
-    assert not {run.seed for run in tuning} & {run.seed for run in headline}
-    tried = {(run.task, run.budget, str(run.method.identity)) for run in tuning}
-    assert {(run.task, run.budget, str(run.method.identity)) for run in headline} < tried
+    options = {"chooser": {"name": "x", "rate": [1, 2, 3]}}
+    assert comparison.best_setting(options, runs) == {"chooser": {"name": "x", "rate": 2}}

@@ -58,7 +58,11 @@ class Mixture(Improvable):
 
         def sample(noise: Noise, view: View) -> jax.Array:
             nothing = jnp.zeros(noise.time.shape, jnp.int32)
-            member = draw_member(nothing, noise.word(slot))
+            member = jax.lax.cond(
+                (self.size == 1) & (self.weights[0] == 0),  # As after every full step.
+                lambda: nothing + 1,
+                lambda: draw_member(nothing, noise.word(slot)),
+            )
 
             actions = jax.lax.cond(self.weights[0] > 0, lambda: first(noise, view), lambda: nothing)
             arguments = member, noise, view, actions
