@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -201,6 +202,17 @@ def test_bad_input_gets_one_message_and_status_two(cli, line, complaint):
     message = cli(line, status=2).removeprefix("A file may print.\n")
     assert complaint in message
     assert message.count("\n") == 1
+
+
+def test_a_second_process_runs_the_kept_executables(tmp_path):
+    """They call LAPACK, which a process that traces nothing has not loaded."""
+    line = "solve chain:n=4 --method cpi-plus --chooser exact --json"
+    command = [sys.executable, "-m", "cpi_jax", *line.split()]
+    settings = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
+    first, second = (subprocess.check_output(command, env=settings) for _ in range(2))
+    assert first == second
+    assert json.loads(first)["start_return"] == pytest.approx(100 * 0.99**3)
+    assert list(tmp_path.glob("*.executable"))
 
 
 def test_help_imports_no_jax():
