@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test lint benchmarks
+.PHONY: setup demo test lint benchmarks gpu
 
 setup: $(VENV)/.installed
 
@@ -33,3 +33,13 @@ lint: setup
 
 benchmarks: setup .peers/.installed
 	PEERS=.peers/bin/python $(BIN)/python -m experiments.benchmarks
+
+# Everything that is to be measured on a GPU.
+gpu: setup
+	$(BIN)/python -m pip install --quiet --editable '.[cuda]'
+	$(BIN)/python -c "import jax; print(jax.devices('gpu'))"
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(MAKE) test
+	$(BIN)/python experiments/audit.py
+	$(MAKE) benchmarks PEER_PACKAGES="'jax[cuda12]'"
+	$(BIN)/python -m experiments.benchmarks growth
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python experiments/sweeps.py speed memory

@@ -13,6 +13,7 @@ from cpi_jax._src.base.kernels import hinting
 from cpi_jax._src.runs import executables
 from cpi_jax._src.sampling.lanes import lane_mesh, on_devices
 
+NEW_EMITTERS = "xla_cpu_use_fusion_emitters"
 CPU_OPTIONS: dict[str, Any] = {
     # The first pass takes long in loops nested five deep, and finds nothing that matters. The
     # second would split kernels among cores, each of which already has a device's work to do.
@@ -21,8 +22,8 @@ CPU_OPTIONS: dict[str, Any] = {
     # YNNPACK sums over a short last axis, such as that of the actions, several times as slowly.
     # Only its matrix products are faster.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT",
-    # Where the older code generator is still there, it takes half the time.
-    "xla_cpu_use_fusion_emitters": False,
+    # Where the older code generator is still there, it takes half the time, but for networks.
+    NEW_EMITTERS: False,
 }
 UNTRIED = 0, 12  # From this JAX on, give no hints: one that XLA dislikes can end the process.
 
@@ -52,7 +53,10 @@ class Program:
                     return self._function(*arguments)
 
             hinted.__name__ = name
-            return jax.jit(hinted).lower(*arguments).compile(options)
+            lowered = jax.jit(hinted).lower(*arguments)
+            if NEW_EMITTERS in options and "dot_general" in lowered.as_text():
+                options = options | {NEW_EMITTERS: True}
+            return lowered.compile(options)
 
         if jax.default_backend() != "cpu":
             return attempt(False, {})
