@@ -82,7 +82,8 @@ def cache(tmp_path):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="Executables are kept only for a CPU")
-def test_an_executable_is_found_without_tracing_unless_it_holds_a_users_code(cache):
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_an_executable_is_found_without_tracing_unless_it_holds_a_users_code(cache, everywhere):
     traces = []
 
     def width(problem):
@@ -90,6 +91,8 @@ def test_an_executable_is_found_without_tracing_unless_it_holds_a_users_code(cac
         return problem.return_width()
 
     def found(problem):
+        if not everywhere:
+            return float(Program(width, "width")(problem))
         shared = compiled.on_devices(width, jax.local_devices())
         return float(Program(shared, "width")(compiled.placed(problem)))
 

@@ -41,18 +41,19 @@ def cached(name: str, arguments: Any, signature: Any, build: Callable[[str], Any
     key = repr((name, shape, signature[1:], _surroundings(), sorted(settings.items())))
     path = Path(folder) / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.executable"
     with contextlib.suppress(Exception):  # It is missing, damaged or for another processor.
-        content, takes, gives, calls_lapack = pickle.loads(path.read_bytes())
+        content, takes, gives, devices, calls_lapack = pickle.loads(path.read_bytes())
         if calls_lapack:  # JAX loads LAPACK only when it lowers a call, and would crash without.
             jax.jit(jnp.linalg.solve).lower(np.eye(2), np.ones(2))
         found = serialize_executable.deserialize_and_load(
-            content, takes, gives, execution_devices=jax.local_devices()
+            content, takes, gives, execution_devices=jax.local_devices()[:devices]
         )
         path.touch()
         return found
     executable = _built_afresh(name, build)
     with contextlib.suppress(OSError, ValueError, TypeError, jax.errors.JaxRuntimeError):
         calls_lapack = 'custom_call_target="lapack' in executable.as_text()
-        saved = *serialize_executable.serialize(executable), calls_lapack
+        devices = len(executable.runtime_executable().local_devices())
+        saved = *serialize_executable.serialize(executable), devices, calls_lapack
         write_atomically(path, pickle.dumps(saved))
         for old in sorted(path.parent.glob("*.executable"), key=os.path.getmtime)[:-MOST_KEPT]:
             old.unlink()
