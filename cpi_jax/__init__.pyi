@@ -1,13 +1,9 @@
 from . import catalog as catalog
+from . import choosers as choosers
 from . import estimate as estimate
 from . import exact as exact
 from . import methods as methods
 from . import theory as theory
-from ._src.algorithms.choosers.chooser import Chooser as Chooser
-from ._src.algorithms.choosers.learned import PolicySearch as PolicySearch
-from ._src.algorithms.choosers.learned import Regression as Regression
-from ._src.algorithms.choosers.oracle import ExactGreedy as ExactGreedy
-from ._src.algorithms.choosers.pooled import Pooled as Pooled
 from ._src.algorithms.cpi import CPI as CPI
 from ._src.algorithms.driver import Run as Run
 from ._src.algorithms.driver import run as run

@@ -1,6 +1,7 @@
-"""The methods to compare `CPI` with. Each runs under `solve` and `run`, as it does."""
+"""The methods to compare `CPI` with, and what it takes to write another."""
 
 from cpi_jax._src.algorithms.gradients.methods import NPG, PG, PPO
+from cpi_jax._src.algorithms.interface import Algorithm, Info, stop_reason
 from cpi_jax._src.algorithms.paper import PaperCPI
 from cpi_jax._src.algorithms.psdp import PSDP
 from cpi_jax._src.algorithms.step_rules import API, USPI, FixedStep, LineSearch, StepRule
@@ -12,8 +13,11 @@ __all__ = [
     "PPO",
     "PSDP",
     "USPI",
+    "Algorithm",
     "FixedStep",
+    "Info",
     "LineSearch",
     "PaperCPI",
     "StepRule",
+    "stop_reason",
 ]

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import cpi_jax
+from cpi_jax._src.policies.mixture import Mixture
 
 
 def from_dense(transitions, rewards, discount, **options):
@@ -61,6 +62,21 @@ def restart_return(table, policy):
 
 def holds(estimate, truth):
     return bool(np.all((estimate.low <= truth) & (truth <= estimate.high)))
+
+
+def constant(action, observation):
+    return action
+
+
+def always(action, actions=2):
+    return cpi_jax.FunctionPolicy(constant, actions, jnp.int32(action))
+
+
+def mixture(first, steps, capacity=3):
+    policy = Mixture.of(first, always(0, first.action_count), capacity)
+    for action, alpha in steps:
+        policy = policy.mixed(always(action, first.action_count), jnp.float32(alpha))
+    return policy
 
 
 def walk_step(key, state, action):

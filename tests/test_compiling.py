@@ -31,7 +31,8 @@ TABLES = {
 
 
 def examples(problem, policy):
-    found, meter = sample_examples(problem, policy, Meter.of(jax.random.key(0), 10**7), 1000, 2)
+    meter = Meter.of(jax.random.key(0), 10**7)
+    found, meter = sample_examples(problem, policy, meter, 1000, repeats=2)
     return found, meter.spent, meter.faults
 
 

@@ -122,7 +122,7 @@ def test_no_reward_signal_gets_a_warning():
 
 def test_without_a_tolerance_it_stops_at_the_limit_with_a_bound():
     table = catalog.chain(10, discount=0.9)
-    algorithm = CPI(chooser=cpi_jax.Pooled(plan=False), max_updates=1)
+    algorithm = CPI(chooser=cpi_jax.choosers.Pooled(plan=False), max_updates=1)
     with jax.enable_x64():  # Users' 64-bit mode must work too.
         found = cpi_jax.run(table, algorithm, jax.random.key(0), budget=1e7)
     assert (found.stop, found.updates) == (Stop.ITERATIONS, 1)
@@ -130,7 +130,7 @@ def test_without_a_tolerance_it_stops_at_the_limit_with_a_bound():
     assert slope <= found.certificate.first_order_gain_at_most < slope + 5
 
 
-class Fixed(cpi_jax.Chooser):
+class Fixed(cpi_jax.choosers.Chooser):
     table: jax.Array
 
     def choose(self, problem, policy, memory, meter, effort):

@@ -59,7 +59,7 @@ def test_toy_text_values(name, discount, horizon, answer):
 
 
 def test_a_list_of_tables_is_solved_as_each_would_be():
-    tables = [catalog.garnet(40 + n, 3, 2, n, discount=0.5 + n / 20) for n in range(10)]
+    tables = [catalog.garnet(40 + n, 3, 2, seed=n, discount=0.5 + n / 20) for n in range(10)]
     tables += [awkward_table(), awkward_table(0.99), catalog.chain(200)]
     for together, table in zip(exact.optimum(tables), tables, strict=True):
         assert together.converged

@@ -32,7 +32,7 @@ def test_the_example_ends_with_a_certified_better_policy():
 
 
 def test_a_saved_network_acts_in_a_new_process(tmp_path):
-    algorithm = CPI(chooser=cpi_jax.Regression(train_steps=300))
+    algorithm = CPI(chooser=cpi_jax.choosers.Regression(train_steps=300))
     result = cpi_jax.solve(walk(), algorithm, budget=1e6)
     table, policy = walk_table(), on_walk_table(result.policy)
     assert score(table, policy) > 0.95
@@ -60,7 +60,7 @@ class Scorer(flax.linen.Module):
 def test_policy_search_with_a_flax_network(tmp_path):
     module = Scorer()
     network = cpi_jax.Network(module.init, module.apply)
-    algorithm = CPI(chooser=cpi_jax.PolicySearch(network=network, train_steps=300))
+    algorithm = CPI(chooser=cpi_jax.choosers.PolicySearch(network=network, train_steps=300))
     result = cpi_jax.solve(walk(), algorithm, budget=1e6)
     assert score(walk_table(), on_walk_table(result.policy)) > 0.95
 

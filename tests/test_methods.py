@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 import cpi_jax
-from cpi_jax import ExactGreedy, InputError, Stop, catalog, exact, methods
+from cpi_jax import InputError, Stop, catalog, exact, methods
 from cpi_jax._src.algorithms.gradients.batches import exact_batch
 from cpi_jax._src.algorithms.paper import importance_samples
 from cpi_jax._src.policies.coerce import as_policy
 from cpi_jax._src.sampling.meter import Meter
+from cpi_jax.choosers import ExactGreedy
 from tests.support import (
     awkward_table,
     from_dense,
@@ -70,6 +71,15 @@ def test_exact_step_rules_improve_at_every_step_and_reach_the_optimum(kind):
     assert (np.diff([update.restart_return for update in result.history]) > -1e-9).all()
     assert (result.certificate, result.simulator_steps) == (None, 0)
     assert result.distance_to_optimal < 1e-3
+
+
+def test_a_step_size_out_of_range_is_refused():
+    class Overshoot(methods.StepRule):
+        def step_size(self, problem, policy, greedy):
+            return 1.5
+
+    with pytest.raises(InputError, match="step_size"):
+        cpi_jax.solve(TABLE, Overshoot(chooser=ExactGreedy()))
 
 
 def test_uspi_solves_the_chain_walk():
@@ -144,7 +154,7 @@ def test_rows_stay_normalised_over_many_small_steps():
 
 
 def test_api_on_a_simulator_has_a_learning_curve():
-    algorithm = methods.API(chooser=cpi_jax.Regression(train_steps=200), max_updates=3)
+    algorithm = methods.API(chooser=cpi_jax.choosers.Regression(train_steps=200), max_updates=3)
     result = cpi_jax.solve(walk(), algorithm, budget=3e5)
     assert score(walk_table(), on_walk_table(result.policy)) > 0.95
     assert result.history[-1].restart_return == pytest.approx(result.restart_return, abs=0.1)

@@ -6,25 +6,9 @@ import pytest
 import cpi_jax
 from cpi_jax import CPI, Stop, catalog, estimate, exact
 from cpi_jax._src.policies.function import UniformPolicy
-from cpi_jax._src.policies.mixture import Mixture
-from tests.support import holds, restart_return, score
+from tests.support import holds, mixture, restart_return, score
 
 KEY = jax.random.key(0)
-
-
-def constant(action, observation):
-    return action
-
-
-def always(action, actions=2):
-    return cpi_jax.FunctionPolicy(constant, actions, jnp.int32(action))
-
-
-def mixture(first, steps, capacity=3):
-    policy = Mixture.of(first, always(0, first.action_count), capacity)
-    for action, alpha in steps:
-        policy = policy.mixed(always(action, first.action_count), jnp.float32(alpha))
-    return policy
 
 
 def test_the_component_is_drawn_at_every_step_and_every_level():
@@ -44,7 +28,7 @@ def test_a_full_mixture_merges_its_most_alike_members():
     np.testing.assert_allclose(compressed.probabilities(0), policy.probabilities(0), atol=1e-7)
 
 
-class Moody(cpi_jax.Chooser):
+class Moody(cpi_jax.choosers.Chooser):
     """Greedy on exact advantages in the rounds that `good` marks, and otherwise bad."""
 
     good: jax.Array
@@ -112,7 +96,9 @@ def several_corridors(count):
 def test_more_partial_steps_than_the_capacity_all_improve():
     table = several_corridors(4)
     first = np.repeat([[0.99, 0.01], [0.9, 0.1], [0.1, 0.9], [0.01, 0.99]], 3, axis=0)
-    chooser = cpi_jax.Regression(network=cpi_jax.Linear(), train_steps=300, learning_rate=0.02)
+    chooser = cpi_jax.choosers.Regression(
+        network=cpi_jax.Linear(), train_steps=300, learning_rate=0.02
+    )
     state, updates = exact_gains(table, CPI(chooser=chooser, capacity=3), 5e7, init=first)
     assert sum(info.alpha < 1 for info in updates) > 3
     assert state.policy.components.params["scale"].shape[0] == 3

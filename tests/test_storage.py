@@ -68,7 +68,7 @@ def test_a_result_survives_whole(result, tmp_path):
 
 def test_users_code_must_be_handed_back(result, tmp_path):
     observations = jax.random.normal(jax.random.key(0), (64, 3)) * 50 + 20
-    network = cpi_jax.Linear(squares)
+    network = cpi_jax.Linear(features=squares)
     greedy = Greedy(network, network.initial_params(jax.random.key(1), observations, 2), 2)
     inner = Mixture.of(cpi_jax.FunctionPolicy(rule, 2), greedy, 2).mixed(greedy, jnp.float32(0.25))
     threshold = cpi_jax.FunctionPolicy(above, 2, Threshold(jnp.float32(10)))

@@ -9,7 +9,7 @@ TOLERANCE = 1e-6
 
 
 def garnets(states, count):
-    return [cpi_jax.catalog.garnet(states, 10, 5, seed) for seed in range(count)]
+    return [cpi_jax.catalog.garnet(states, 10, 5, seed=seed) for seed in range(count)]
 
 
 def arrays(table):

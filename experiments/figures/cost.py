@@ -19,7 +19,7 @@ from cpi_jax._src.sampling.meter import Meter
 from experiments.figures.common import panels, run_script
 
 
-class MonteCarlo(cpi_jax.Chooser):
+class MonteCarlo(cpi_jax.choosers.Chooser):
     """Greedy on fresh rollouts alone: nothing is pooled, and nothing bootstrapped."""
 
     def choose(self, problem, policy, memory, meter, effort):
@@ -84,8 +84,8 @@ def main(quick):
     findings = {"the paper's updates": updates}
     choosers = {"+ tested steps, and the stop test": MonteCarlo()}
     if not quick:
-        choosers["+ a chooser that pools"] = cpi_jax.Pooled(plan=False)
-        choosers["+ a chooser that plans"] = cpi_jax.Pooled()
+        choosers["+ a chooser that pools"] = cpi_jax.choosers.Pooled(plan=False)
+        choosers["+ a chooser that plans"] = cpi_jax.choosers.Pooled()
     for name, chooser in choosers.items():
         algorithm = cpi_jax.CPI(epsilon=epsilon, chooser=chooser)
         runs = [

@@ -9,7 +9,8 @@ import sys
 import jax
 import numpy as np
 
-from cpi_jax import ExactGreedy, catalog, exact, methods
+from cpi_jax import catalog, exact, methods
+from cpi_jax.choosers import ExactGreedy
 from experiments.figures.common import panels, run_script, trace
 
 DISCOUNT, NOISE = 0.99, 0.1
@@ -48,7 +49,7 @@ def main(quick):
 
     losses = {}
     for seed, (states, actions, branching, _) in enumerate(itertools.product(*grid, range(models))):
-        table = catalog.garnet(states, actions, branching, seed, discount=DISCOUNT)
+        table = catalog.garnet(states, actions, branching, seed=seed, discount=DISCOUNT)
         basis = np.random.default_rng([1, seed]).random((states, states // 10))
         best, keys = (
             table.restart @ exact.optimum(table).values,

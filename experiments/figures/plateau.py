@@ -58,7 +58,9 @@ def main(quick):
         )
     }
     if not quick:
-        rivals["cpi, sampled, one-step chooser"] = cpi_jax.CPI(chooser=cpi_jax.Pooled(plan=False))
+        rivals["cpi, sampled, one-step chooser"] = cpi_jax.CPI(
+            chooser=cpi_jax.choosers.Pooled(plan=False)
+        )
 
     def measure(policy):
         # A trace of switching gives a deterministic policy a stationary distribution.

@@ -11,14 +11,9 @@ from cpi_jax._src.algorithms.choosers.chooser import Chooser
 from cpi_jax._src.algorithms.choosers.learned import PolicySearch
 from cpi_jax._src.algorithms.choosers.pooled import Pooled
 from cpi_jax._src.algorithms.gain_test import certify_gain
-from cpi_jax._src.algorithms.interface import (
-    Claims,
-    Info,
-    Stop,
-    stop_reason,
-)
+from cpi_jax._src.algorithms.interface import Claims, Info, Stop, stop_reason
 from cpi_jax._src.algorithms.ledger import Ledger
-from cpi_jax._src.algorithms.mixing import CertifyingAlgorithm, with_room
+from cpi_jax._src.algorithms.mixing import CertifyingAlgorithm, conservative_step, with_room
 from cpi_jax._src.algorithms.stop_test import Advantages, Plan, bound_advantages
 from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.noise import split
@@ -27,12 +22,12 @@ from cpi_jax._src.policies.coerce import is_plain_table
 from cpi_jax._src.policies.mixture import Mixture
 from cpi_jax._src.policies.policy import Blend, Improvable, Policy
 from cpi_jax._src.policies.table import TablePolicy
-from cpi_jax._src.problem.mdp import MDP, ROUNDING
+from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.sampling.meter import Meter
 from cpi_jax._src.sampling.samples import BLOCK
 
 RESERVE = 0.1  # Of the budget: kept for the last bound on the first-order gain.
-SMALLEST_ALPHA = 2.0**-10
+LARGEST_ALPHA, SMALLEST_ALPHA = 1.0, 2.0**-10
 TEST_EFFORT, SEARCH_EFFORT, STOP_EFFORT = 4, 8, 64  # Caps, as multiples of a round's effort.
 LEAST_EFFORT, LARGEST_FIRST_EFFORT = 2.0**10, 2.0**21
 
@@ -81,15 +76,15 @@ class CPI(CertifyingAlgorithm, kw_only=True):
     def default_chooser(self, problem: MDP) -> Chooser:
         return Pooled() if is_plain_table(problem) else PolicySearch()
 
-    def first_state(self, problem: MDP, policy: Policy, key: jax.Array, budget: Count) -> CPIState:
-        stored, memory, meter = self.prepare(problem, policy, key, budget)
+    def first_state(self, problem: MDP, policy: Policy, meter: Meter) -> CPIState:
+        stored, memory, meter = self.prepare(problem, policy, meter)
         return CPIState(
             policy=stored,
             first=stored.first if isinstance(stored, Mixture) else stored,
             memory=memory,
             meter=meter,
             bounds=i32(0),
-            effort=self._first_effort(problem, budget),
+            effort=self._first_effort(problem, meter.limit),
             failures=i32(0),
             updates=i32(0),
             gain_at_least=f32(0),
@@ -125,9 +120,9 @@ class CPI(CertifyingAlgorithm, kw_only=True):
         converged = found.best_at_most < 2 * self._accuracy(problem)
 
         # 4. Fall back on the paper's step, or look harder.
-        fallback = self._paper_step(problem, found.greedy_at_least)
-        fallback = fallback._replace(updated=fallback.updated & ~converged)
-        info = select(tested.updated, tested, fallback)
+        alpha, gain = conservative_step(problem, found.greedy_at_least)
+        worthwhile = (gain > self._least_gain(problem)) & ~converged
+        info = select(tested.updated, tested, Info(worthwhile, alpha=alpha, gain_at_least=gain))
         reasons = {Stop.CONVERGED: converged} | {
             why: due & ~info.updated for why, due in limits.items()
         }
@@ -183,12 +178,17 @@ class CPI(CertifyingAlgorithm, kw_only=True):
                     state.first, candidate, problem.draw_start, -self.start_margin, ledger, passed
                 )
                 passed, clear = at_start.passed, clear | at_start.clearly_fails
-            info = Info(passed, candidate.alpha, verdict.gain_at_least, verdict.estimated_return)
+            info = Info(
+                passed,
+                alpha=candidate.alpha,
+                gain_at_least=verdict.gain_at_least,
+                estimated_return=verdict.estimated_return,
+            )
             return info, jnp.where(clear, 0, unclear + 1), ledger
 
         if isinstance(base, TablePolicy) and isinstance(greedy, TablePolicy):
             wanted &= (base.table != greedy.table).any()
-        before = Info(jnp.array(False), f32(2), f32(jnp.nan), f32(jnp.nan))
+        before = Info(jnp.array(False), alpha=f32(2 * LARGEST_ALPHA))
         info, _, ledger = repeat_while(going, try_half, (before, i32(0), ledger))
         return info, ledger
 
@@ -224,13 +224,6 @@ class CPI(CertifyingAlgorithm, kw_only=True):
             found.greedy_at_least >= plan.greedy_target, found.greedy_at_least, 0
         )
         return found._replace(greedy_at_least=greedy_at_least), ledger
-
-    def _paper_step(self, problem: MDP, advantage: jax.Array) -> Info:
-        """Corollary 4.2, less what storing the mixture in float32 could lose."""
-        width = problem.return_width()
-        alpha = theory.conservative_alpha(advantage, width, f32(problem.discount))
-        gain = theory.conservative_gain(advantage, width) - ROUNDING * width / _gap(problem)
-        return Info(gain > self._least_gain(problem), alpha, gain, f32(jnp.nan))
 
     def _limits(self, state: CPIState, meter: Meter) -> dict[Stop, jax.Array]:
         """Which limits end the run if this round brings no update."""

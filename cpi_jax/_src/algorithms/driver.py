@@ -1,6 +1,6 @@
 """The one loop that runs any algorithm, whole under `jit` or a round at a time from the host."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,13 @@ from cpi_jax._src.algorithms.interface import Algorithm, AlgorithmState, Claims,
 from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.pytree import Pytree, i32
-from cpi_jax._src.policies.coerce import PolicyLike
+from cpi_jax._src.policies.coerce import PolicyLike, is_plain_table
 from cpi_jax._src.policies.policy import Policy
+from cpi_jax._src.policies.stamp import stamped
 from cpi_jax._src.problem.mdp import MDP
 
 
-class History(NamedTuple):
+class History(Pytree):
     """`[max_updates]`, one entry for each update, then padding: 0 steps and NaN."""
 
     simulator_steps: Count
@@ -62,12 +63,21 @@ def run(
     """
     check_algorithm(algorithm)
     policy, budget = algorithm.checked_inputs(problem, init, budget)
-    return _run(problem, algorithm, policy, key, budget)
+    return _run(stamped_for(problem, algorithm, policy), algorithm, policy, key, budget)
 
 
 def check_algorithm(algorithm: Any) -> None:
     if not isinstance(algorithm, Algorithm):
         raise InputError(f"Expected an algorithm such as CPI(), not {algorithm!r}.")
+
+
+def stamped_for(problem: MDP, algorithm: Algorithm, first: Policy) -> MDP:
+    """`problem`, stamped with all the code that a run's claims are about."""
+    if is_plain_table(problem):  # Whatever is proposed is stored, and tested, as a table.
+        return problem
+    key = jax.eval_shape(jax.random.key, 0)
+    stored = jax.eval_shape(begin, problem, algorithm, first, key, Count.of(1)).policy
+    return stamped(problem, first, stored)
 
 
 def begin(problem: MDP, algorithm: Algorithm, policy: Policy, key: jax.Array, budget: Count) -> Run:

@@ -1,11 +1,13 @@
 """What every algorithm offers to the driver."""
 
 import abc
+import dataclasses
 import enum
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cpi_jax._src.base.count import LARGEST, Count
 from cpi_jax._src.base.errors import check_count
@@ -16,6 +18,7 @@ from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.sampling.meter import Meter
 
 REPORT_SHARE = 0.1  # Of δ: left for the intervals in the report.
+UNKNOWN = np.float32("nan")
 
 
 class Stop(enum.IntEnum):
@@ -30,7 +33,7 @@ class Stop(enum.IntEnum):
     FAILED = 6
 
 
-class Info(NamedTuple):
+class Info(Pytree):
     """What one step did. The numbers are NaN where they do not apply.
 
     Attributes:
@@ -41,12 +44,13 @@ class Info(NamedTuple):
     """
 
     updated: jax.Array
-    alpha: jax.Array
-    gain_at_least: jax.Array
-    estimated_return: jax.Array
+    _: dataclasses.KW_ONLY
+    alpha: Any = UNKNOWN
+    gain_at_least: Any = UNKNOWN
+    estimated_return: Any = UNKNOWN
 
 
-class Claims(NamedTuple):
+class Claims(Pytree):
     """What holds with probability 1 − `delta`. An upper bound that was not sought is ∞."""
 
     delta: jax.Array
@@ -67,9 +71,13 @@ class AlgorithmState(Protocol):
 
 
 class Algorithm(Pytree, abc.ABC, kw_only=True):
-    """A pytree of settings, with pure `init` and `step`. Sizes are static; the rest is traced."""
+    """A pytree of settings, with pure `init` and `step`. Sizes are static; the rest is traced.
 
-    name: ClassVar[str]
+    A subclass writes `first_state` and `step`. Its state is any pytree of fixed shape that has a
+    `policy`, the `meter` and a `stop` code, and it makes at most `max_updates` updates.
+    """
+
+    name: ClassVar[str] = "custom"
     max_updates: int = static(default=256)
 
     def __post_init__(self) -> None:
@@ -81,11 +89,11 @@ class Algorithm(Pytree, abc.ABC, kw_only=True):
         # A policy that was selected on some samples must not be tested on them again, even if the
         # run that continues from it has the same seed.
         key = jax.random.fold_in(key, fingerprint(policy, problem.example_view()))
-        return self.first_state(problem, policy, key, limit)
+        return self.first_state(problem, policy, Meter.of(key, limit))
 
     @abc.abstractmethod
-    def first_state(self, problem: MDP, policy: Policy, key: jax.Array, budget: Count) -> Any:
-        """`init`, for checked arguments."""
+    def first_state(self, problem: MDP, policy: Policy, meter: Meter) -> Any:
+        """`init`, for a checked policy and a meter that holds the keys and the budget."""
 
     @abc.abstractmethod
     def step(self, problem: MDP, state: Any) -> tuple[Any, Info]:

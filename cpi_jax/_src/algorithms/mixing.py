@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 
+from cpi_jax._src import theory
 from cpi_jax._src.algorithms.choosers.chooser import Chooser
 from cpi_jax._src.algorithms.choosers.learned import PolicySearch
 from cpi_jax._src.algorithms.choosers.pooled import Pooled
@@ -16,7 +17,7 @@ from cpi_jax._src.policies.mixture import Mixture
 from cpi_jax._src.policies.policy import Improvable, Policy
 from cpi_jax._src.policies.table import TablePolicy
 from cpi_jax._src.problem.faults import Fault
-from cpi_jax._src.problem.mdp import MDP
+from cpi_jax._src.problem.mdp import MDP, ROUNDING
 from cpi_jax._src.problem.table import TabularMDP
 from cpi_jax._src.sampling.meter import Meter
 
@@ -41,13 +42,11 @@ class MixingAlgorithm(Algorithm, kw_only=True):
     def chooser_for(self, problem: MDP) -> Chooser:
         return self.chooser or self.default_chooser(problem)
 
-    def prepare(
-        self, problem: MDP, policy: Policy, key: jax.Array, budget: Any
-    ) -> tuple[Improvable, Any, Meter]:
+    def prepare(self, problem: MDP, policy: Policy, meter: Meter) -> tuple[Improvable, Any, Meter]:
         """`policy` in a form that can take updates, the chooser's memory, and the run's meter."""
-        key, chooser_key = split(key)
+        key, chooser_key = split(meter.key)
         memory = self.chooser_for(problem).init(problem, chooser_key)
-        policy, meter = vetted(problem, policy, Meter.of(key, budget))
+        policy, meter = vetted(problem, policy, meter._replace(key=key))
         if is_plain_table(problem) and isinstance(policy, TablePolicy):
             return policy, memory, meter
         like = jax.eval_shape(self.choose, problem, policy, memory, meter, f32(0))[0]
@@ -87,6 +86,13 @@ class CertifyingAlgorithm(MixingAlgorithm, kw_only=True):
         if self.epsilon is not None:
             return f32(self.epsilon) / gap
         return f32(0 if self.tolerance is None else self.tolerance) * gap / 2
+
+
+def conservative_step(problem: MDP, advantage: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Corollary 4.2's α and its gain, less what storing the mixture in float32 could lose."""
+    width, discount = problem.return_width(), f32(problem.discount)
+    gain = theory.conservative_gain(advantage, width) - ROUNDING * width / (1 - discount)
+    return theory.conservative_alpha(advantage, width, discount), gain
 
 
 def with_room(problem: MDP, policy: Improvable, key: jax.Array) -> Improvable:

@@ -10,7 +10,7 @@ from cpi_jax._src import theory
 from cpi_jax._src.algorithms.choosers.chooser import Chooser
 from cpi_jax._src.algorithms.choosers.oracle import ExactGreedy
 from cpi_jax._src.algorithms.interface import Claims, Info, Stop, stop_reason
-from cpi_jax._src.algorithms.mixing import CertifyingAlgorithm
+from cpi_jax._src.algorithms.mixing import CertifyingAlgorithm, conservative_step
 from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.noise import Noise
@@ -22,7 +22,13 @@ from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import require_table
 from cpi_jax._src.sampling.meter import Meter
 from cpi_jax._src.sampling.rollouts import Launch, horizon_for, roll_out
-from cpi_jax._src.sampling.samples import BLOCK, occupancy_error, probabilities_at, sample_states
+from cpi_jax._src.sampling.samples import (
+    BLOCK,
+    WALK_TAIL,
+    occupancy_error,
+    probabilities_at,
+    sample_states,
+)
 
 CHOOSER_SHARE = 1 / 16  # The paper leaves the chooser's cost open. This is per estimate.
 
@@ -97,14 +103,12 @@ class PaperCPI(CertifyingAlgorithm, kw_only=True):
             raise InputError(f"{facts} That is finer than float32 sampling resolves. {advice}")
         warnings.warn(facts, stacklevel=5)
 
-    def first_state(
-        self, problem: MDP, policy: Policy, key: jax.Array, budget: Count
-    ) -> PaperState:
-        prepared = self.prepare(problem, policy, key, budget)
+    def first_state(self, problem: MDP, policy: Policy, meter: Meter) -> PaperState:
+        prepared = self.prepare(problem, policy, meter)
         return PaperState(*prepared, i32(0), f32(0), i32(Stop.RUNNING))
 
     def step(self, problem: MDP, state: PaperState) -> tuple[PaperState, Info]:
-        accuracy, width = self._accuracy(problem), problem.return_width()
+        accuracy = self._accuracy(problem)
         cost = f32(0) if self.exact else self.estimate_cost(problem)
         full = (state.updates >= self.max_updates) | ~state.policy.has_room()
         active = (state.stop == Stop.RUNNING) & ~full & (self.exact | self._resolvable(problem))
@@ -126,10 +130,10 @@ class PaperCPI(CertifyingAlgorithm, kw_only=True):
 
         # 3. Stop if it is below 2ε/3. 4. Otherwise take the conservative step.
         small = known & (advantage < 2 * accuracy / 3)
-        updated, certain = known & ~small, f32(advantage) - accuracy / 3
-        alpha = f32(theory.conservative_alpha(certain, width, problem.discount))
-        gain = theory.conservative_gain(certain, width)
+        alpha, gain = conservative_step(problem, f32(advantage) - accuracy / 3)
+        updated = known & ~small & (self.exact | (gain > 0))
         reasons = {Stop.CONVERGED: small, Stop.ITERATIONS: full, Stop.BUDGET: ~known}
+        reasons[Stop.STALLED] = ~updated
         return PaperState(
             policy=select(updated, state.policy.mixed(greedy, alpha), state.policy),
             memory=memory,
@@ -137,7 +141,7 @@ class PaperCPI(CertifyingAlgorithm, kw_only=True):
             updates=state.updates + i32(updated),
             gain_at_least=state.gain_at_least + jnp.where(updated, gain, 0),
             stop=stop_reason(state.stop, meter, reasons),
-        ), Info(updated, alpha, gain, f32(jnp.nan))
+        ), Info(updated, alpha=alpha, gain_at_least=jnp.nan if self.exact else gain)
 
     def claims(self, state: PaperState) -> Claims | None:
         if self.exact:
@@ -178,18 +182,18 @@ def importance_samples(
     The trajectory stops at s ∼ d_{π,μ}, takes a uniformly random a, and goes on: no state is
     used twice. Q̂ is measured from the low end of its range, as the paper's rewards start at 0.
     """
-    states, meter = sample_states(problem, policy, meter, i32(count))
+    count = meter.affordable(jnp.minimum(count, BLOCK), horizon_for(problem, WALK_TAIL) + horizon)
+    states, meter = sample_states(problem, policy, meter, count)
     key, meter = meter.split()
     picked = Noise.of(key, jnp.arange(BLOCK)).action % problem.num_actions
-    shift = probabilities_at(problem, greedy, states) - probabilities_at(problem, policy, states)
+    (old, new), meter = probabilities_at(problem, [policy, greedy], states, meter)
     allowed = jax.vmap(problem.view)(states.state).mask & ~states.ended[:, None]
     taken = allowed & (jnp.arange(problem.num_actions) == i32(picked)[:, None])
 
     def launch(noise: Noise, index: jax.Array) -> Launch:
         return Launch(take(states.state, index), horizon, taken[index])
 
-    count = meter.affordable(states.valid.sum(), horizon)
     episodes, meter = roll_out(problem, [policy], launch, meter, count, BLOCK, each_action=True)
     q = episodes.lower - problem.return_bounds()[0]
-    x = problem.num_actions * jnp.where(taken, q * shift, 0).sum(1)
-    return x, jnp.arange(BLOCK) < count, meter
+    x = problem.num_actions * jnp.where(taken, q * (new - old), 0).sum(1)
+    return x, states.valid, meter

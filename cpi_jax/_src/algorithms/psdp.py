@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from cpi_jax._src.algorithms.choosers.oracle import ExactGreedy
 from cpi_jax._src.algorithms.interface import Algorithm, Info, Stop, stop_reason
 from cpi_jax._src.algorithms.mixing import vetted
-from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.pytree import f32, i32, select, static
 from cpi_jax._src.exact.analysis import analyse, backup, transition_matrix
@@ -51,11 +50,11 @@ class PSDP(Algorithm, kw_only=True):
         if not isinstance(self.chooser, ExactGreedy):
             raise InputError("PSDP is greedy on the values of a sequence, so needs ExactGreedy.")
 
-    def first_state(self, problem: MDP, policy: Policy, key: jax.Array, budget: Count) -> PSDPState:
+    def first_state(self, problem: MDP, policy: Policy, meter: Meter) -> PSDPState:
         table = require_table(problem, "The method psdp", sees_state=True)
         if table.num_states > MAX_STATES:
             raise InputError(f"psdp keeps a dense matrix, so takes at most {MAX_STATES} states.")
-        first, meter = vetted(table, TablePolicy(tabulate(table, policy)), Meter.of(key, budget))
+        first, meter = vetted(table, TablePolicy(tabulate(table, policy)), meter)
         return PSDPState(
             policy=first,  # type: ignore[arg-type]
             meter=meter,
@@ -85,8 +84,8 @@ class PSDP(Algorithm, kw_only=True):
             values=f32(jnp.where(greedy > 0, backup(table, state.values), 0).sum(1)),
             passage=passage,
         )
-        running, nan = state.stop == Stop.RUNNING, f32(jnp.nan)
-        return select(running, after, state), Info(running, nan, nan, nan)
+        running = state.stop == Stop.RUNNING
+        return select(running, after, state), Info(running)
 
 
 def _stationary(

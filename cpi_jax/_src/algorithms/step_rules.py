@@ -10,11 +10,11 @@ from cpi_jax._src import theory
 from cpi_jax._src.algorithms.choosers.chooser import Chooser
 from cpi_jax._src.algorithms.interface import Info, Stop, stop_reason
 from cpi_jax._src.algorithms.mixing import MixingAlgorithm, with_room
-from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.pytree import Scalar, f32, i32, select, static
 from cpi_jax._src.exact.analysis import Analysis, analyse
 from cpi_jax._src.policies.policy import Improvable, Policy
 from cpi_jax._src.policies.table import tabulate
+from cpi_jax._src.problem.faults import Fault
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP, require_table
 from cpi_jax._src.sampling.meter import Meter
@@ -47,8 +47,8 @@ class StepRule(MixingAlgorithm, abc.ABC, kw_only=True):
     def step_size(self, problem: MDP, policy: Policy, greedy: Policy) -> Scalar:
         """α, from 0 to 1."""
 
-    def first_state(self, problem: MDP, policy: Policy, key: jax.Array, budget: Count) -> RuleState:
-        return RuleState(*self.prepare(problem, policy, key, budget), i32(0), i32(Stop.RUNNING))
+    def first_state(self, problem: MDP, policy: Policy, meter: Meter) -> RuleState:
+        return RuleState(*self.prepare(problem, policy, meter), i32(0), i32(Stop.RUNNING))
 
     def step(self, problem: MDP, state: RuleState) -> tuple[RuleState, Info]:
         running = state.stop == Stop.RUNNING
@@ -59,7 +59,9 @@ class StepRule(MixingAlgorithm, abc.ABC, kw_only=True):
         key, meter = meter.split()
         base = with_room(problem, state.policy, key)
         alpha = f32(self.step_size(problem, base, greedy))
-        updated = running & (alpha > 0)
+        valid = (alpha >= 0) & (alpha <= 1)
+        meter = meter.charged(0, i32(running & ~valid) * Fault.STEP_SIZE.value)
+        updated = running & valid & (alpha > 0)
         reasons = {
             Stop.STALLED: ~updated & (meter.spent.rounded() == 0),
             Stop.BUDGET: meter.left < effort / 2,
@@ -69,7 +71,7 @@ class StepRule(MixingAlgorithm, abc.ABC, kw_only=True):
         after = RuleState(
             policy, memory, meter, state.rounds + 1, stop_reason(state.stop, meter, reasons)
         )
-        return after, Info(updated, alpha, f32(jnp.nan), f32(jnp.nan))
+        return after, Info(updated, alpha=alpha)
 
 
 class FixedStep(StepRule, kw_only=True):

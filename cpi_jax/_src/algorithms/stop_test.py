@@ -125,9 +125,9 @@ def _sample(
     states, meter = sample_states(problem, policy, meter, count, block=block)
     horizon = horizon_after(problem, 4 * (seen + count))
     values, meter = sample_action_values(problem, policy, states, meter, repeats, horizon)
-    current = probabilities_at(problem, policy, states)
+    (current, proposed), meter = probabilities_at(problem, [policy, greedy], states, meter)
     best = [end.max(-1) for end in values.advantages(current)]
-    own = values.contrast(probabilities_at(problem, greedy, states) - current)
+    own = values.contrast(proposed - current)
     return jnp.stack([best[0], own[0]]), jnp.stack([best[1], own[1]]), values.valid, meter
 
 

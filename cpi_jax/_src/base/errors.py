@@ -62,6 +62,6 @@ def import_extra(module: str, extra: str | None = None) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(
-            f"This needs the {extra} extra. In a checkout of cpi-jax, run: "
-            f"pip install '.[{extra}]' ({error})"
+            f"This needs the {extra} extra ({error}). To add it to the cpi-jax that you have "
+            f"installed, run: pip install 'cpi-jax[{extra}]'"
         ) from error

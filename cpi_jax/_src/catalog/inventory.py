@@ -14,12 +14,12 @@ RAREST_DEMAND = 1e-9  # Larger demands are cut to the one at this tail, so that 
 
 
 def lost_sales(
+    *,
     demand: float = 5.0,
     lead_time: int = 4,
     holding_cost: float = 1.0,
     penalty: float = 4.0,
     max_order: int = 12,
-    *,
     discount: float = 0.95,
 ) -> Problem:
     """Order stock that arrives after `lead_time` periods. Poisson demand that is not met is lost.
@@ -59,7 +59,7 @@ def lost_sales(
     )
 
 
-def base_stock(level: int = 25, max_order: int = 12) -> Callable[[jax.Array], jax.Array]:
+def base_stock(level: int = 25, *, max_order: int = 12) -> Callable[[jax.Array], jax.Array]:
     """The rule that orders up to `level`, counting the stock and the orders on their way."""
 
     def rule(state: jax.Array) -> jax.Array:

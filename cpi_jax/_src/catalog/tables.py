@@ -35,9 +35,9 @@ def garnet(
     states: int = 50,
     actions: int = 4,
     branching: int = 3,
+    *,
     seed: int = 0,
     features: int = 0,
-    *,
     discount: float = 0.99,
 ) -> TabularMDP:
     """A random MDP, with `branching` successors for each state and action.

@@ -5,20 +5,20 @@ All quantities are ordinary returns, 1/(1 − γ) times the paper's. They are in
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.base.pytree import is_traced
+from cpi_jax._src.base.pytree import Pytree, is_traced
 from cpi_jax._src.policies.coerce import PolicyLike, as_table
 from cpi_jax._src.problem.table import TabularMDP, successor
 
 DENSE_SIZE = 512
 
 
-class Analysis(NamedTuple):
+class Analysis(Pytree, kw_only=True):
     """A policy's exact values.
 
     Attributes:
@@ -57,7 +57,7 @@ def policy_advantage(table: TabularMDP, policy: PolicyLike, other: PolicyLike) -
     return (found.live_occupancy * taken.sum(1)).sum()
 
 
-def mismatch(table: TabularMDP, policy: PolicyLike, target: PolicyLike = None) -> jax.Array:
+def mismatch(table: TabularMDP, policy: PolicyLike, *, target: PolicyLike = None) -> jax.Array:
     """‖d_{target,D} / d_{π,μ}‖∞ over episodes that have not ended. Default target: optimal."""
     visited = analyse(table, policy).live_occupancy
     target = _optimal_policy(jax.lax.stop_gradient(table)) if target is None else target
@@ -77,17 +77,22 @@ def backup(table: TabularMDP, values: jax.Array) -> jax.Array:
 
 def transition_matrix(table: TabularMDP, policy: jax.Array) -> jax.Array:
     """γP_π as a dense matrix, without the outcomes that end the episode."""
-    flow = table.discount * policy.ravel()[table.pair] * table.probability
+    flow = _flow(table, policy)
     entries = table.pair // table.num_actions, successor(table.destination)
     matrix = jnp.zeros((table.num_states,) * 2, flow.dtype)
     return matrix.at[entries].add(jnp.where(table.destination < 0, 0, flow))
+
+
+def _flow(table: TabularMDP, policy: jax.Array) -> jax.Array:
+    """γ·π(a|s)·P(s′|s,a), for each outcome."""
+    return table.discount * policy.ravel()[table.pair] * table.probability
 
 
 @jax.jit
 def _analyse(table: TabularMDP, policy: jax.Array) -> Analysis:
     size, discount = table.num_states, table.discount
     source, target = table.pair // table.num_actions, successor(table.destination)
-    flow = discount * policy.ravel()[table.pair] * table.probability
+    flow = _flow(table, policy)
     onward = jnp.where(table.destination < 0, 0, flow)
     rewards = jnp.where(table.mask, backup(table, jnp.zeros(size)), 0)
     values = _solve(source, target, onward, (policy * rewards).sum(1), discount)

@@ -8,8 +8,7 @@ from matplotlib.figure import Figure
 from cpi_jax._src.plots.run import run_figures
 from cpi_jax._src.plots.sweep import sweep_figures
 from cpi_jax._src.runs.result import Result
-from cpi_jax._src.runs.storage import load_without_policy
-from cpi_jax._src.sweeps.folder import MANIFEST
+from cpi_jax._src.runs.storage import MANIFEST, load_without_policy
 from cpi_jax._src.sweeps.results import Sweep
 
 

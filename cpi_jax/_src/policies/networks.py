@@ -36,7 +36,7 @@ class MLP(FunctionClass):
     """
 
     hidden: tuple[int, ...] = static(default=(64, 64))
-    features: Callable[[Any], Any] | None = static(default=None)
+    features: Callable[[Any], Any] | None = static(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.hidden, tuple | list):
@@ -80,7 +80,7 @@ class MLP(FunctionClass):
 class Linear(MLP):
     """Scores that are linear in `features(observation)`, or in the flat observation."""
 
-    def __init__(self, features: Callable[[Any], Any] | None = None) -> None:
+    def __init__(self, *, features: Callable[[Any], Any] | None = None) -> None:
         vars(self).update(hidden=(), features=features)
 
 

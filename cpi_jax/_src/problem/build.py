@@ -128,7 +128,7 @@ def build_table(
     idle = np.bincount(outcomes.state, minlength=num_states) == 0
     absorbing = outcomes.absorbing(num_states)
     terminal = usual_terminal(outcomes, num_states) if terminal is None else terminal | idle
-    uniform = np.ones(num_states) if terminal.all() else ~terminal
+    uniform = usual_start(terminal)
     start = state_distribution("start", uniform if start is None else start, num_states)
     restart = state_distribution("restart", uniform if restart is None else restart, num_states)
 
@@ -161,6 +161,12 @@ def usual_terminal(outcomes: Outcomes, num_states: int) -> np.ndarray:
     """The states with no outcomes, or only ones that end the episode in place, for nothing."""
     going_on = np.bincount(outcomes.state[~outcomes.terminated], minlength=num_states) > 0
     return outcomes.absorbing(num_states) & ~going_on
+
+
+def usual_start(terminal: np.ndarray) -> np.ndarray:
+    """Uniform over the states that are not terminal, if there are any."""
+    live = ~terminal | terminal.all()
+    return live / live.sum()
 
 
 def _index_labels(name: str, labels: np.ndarray) -> tuple[list[Label], np.ndarray]:

@@ -15,9 +15,11 @@ class Fault(enum.IntFlag):
     ACTION = 2
     RETURN = 4
     STATE = 8
+    STEP_SIZE = 16
 
 
 _MESSAGES = {
+    Fault.STEP_SIZE: "`step_size` gave an α that is NaN or not from 0 to 1.",
     Fault.STATE: "The simulator reached a state whose observation is NaN. Mend `step`.",
     Fault.ACTION: (
         "The policy gave an action that is out of range or not allowed, or probabilities that "

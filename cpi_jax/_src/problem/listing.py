@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cpi_jax._src.problem.build import Outcomes, build_table, usual_terminal
+from cpi_jax._src.problem.build import Outcomes, build_table, usual_start, usual_terminal
 from cpi_jax._src.problem.table import Label, TabularMDP, successor
 
 
@@ -43,7 +43,6 @@ class Listing:
         def unless_usual(found: np.ndarray, usual: np.ndarray) -> np.ndarray | None:
             return None if np.array_equal(found, usual) else found
 
-        live = np.ones(table.num_states) if table.terminal.all() else ~table.terminal
         return Listing(
             listed,
             table.states,
@@ -51,8 +50,8 @@ class Listing:
             costs=table.costs,
             discount=float(table.discount),
             start_share=float(table.start_share) or None,
-            start=unless_usual(table.start, live / live.sum()),
-            restart=unless_usual(table.restart, live / live.sum()),
+            start=unless_usual(table.start, usual_start(table.terminal)),
+            restart=unless_usual(table.restart, usual_start(table.terminal)),
             terminal=unless_usual(table.terminal, usual_terminal(listed, table.num_states)),
             features=table.features,
         )

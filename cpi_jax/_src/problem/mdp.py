@@ -9,7 +9,7 @@ import numpy as np
 
 from cpi_jax._src.base.errors import InputError, check_choice, check_number
 from cpi_jax._src.base.noise import START_SHARE, Noise, happens
-from cpi_jax._src.base.pytree import Pytree, Scalar, f32, is_traced, numpy_for, select, take
+from cpi_jax._src.base.pytree import Pytree, Scalar, f32, is_traced, numpy_for, select, static, take
 
 State = Any
 
@@ -37,6 +37,7 @@ class MDP(Pytree, abc.ABC, kw_only=True):
 
     discount: Scalar
     start_share: Scalar = 0.0
+    stamp: str = static(default="", init=False, repr=False)  # See policies/stamp.py.
 
     if TYPE_CHECKING:
 

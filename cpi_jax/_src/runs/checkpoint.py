@@ -4,6 +4,7 @@ import io
 import json
 import os
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,12 @@ from cpi_jax._src.formats.files import make_folder, write_atomically
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.runs.compiled import placed
-from cpi_jax._src.runs.identity import digest_of, same_digest
+from cpi_jax._src.runs.identity import digest_of, same_digest, traced_alike
 from cpi_jax._src.runs.report import settings_of
 
 VERSION = 1
-LEAST_INTERVAL, COST_SHARE = (
-    1.0,
-    0.02,
-)  # Seconds between writes, and the most time to spend on them.
+LEAST_INTERVAL = 1.0  # Seconds between writes.
+COST_SHARE = 0.02  # The most of a run's time to spend on them.
 
 
 class Checkpoint:
@@ -49,12 +48,11 @@ class Checkpoint:
         """The run and its returns as last written, or `fresh` if nothing was."""
         if not self._path.exists():
             return fresh, []
-        leaves = jax.tree.leaves(fresh)
         try:
             arrays = read_archive(self._path)
             record = json.loads(str(arrays["record"]))
             self._check(record)
-            saved = [_shaped_like(leaf, arrays[str(place)]) for place, leaf in enumerate(leaves)]
+            saved = [_shaped_like(leaf, arrays[name]) for name, leaf in _named(fresh).items()]
             run = jax.tree.unflatten(jax.tree.structure(fresh), saved)
             return placed(run), list(map(float, record["returns"]))
         except InputError:
@@ -73,9 +71,7 @@ class Checkpoint:
             "digest": self._digest,
             "returns": returns[: int(run.updates)],
         }
-        arrays: dict[str, Any] = {
-            str(place): without_key_type(leaf) for place, leaf in enumerate(jax.tree.leaves(run))
-        }
+        arrays: dict[str, Any] = jax.tree.map(without_key_type, _named(run))
         np.savez(content, record=json.dumps(record), **arrays)
         write_atomically(self._path, content.getvalue())
         ended = time.monotonic()
@@ -91,6 +87,19 @@ class Checkpoint:
                 f"{' and '.join(changed) or 'model or first policy'}. Repeat that run's command "
                 "to resume it, or choose another place."
             )
+        if not traced_alike(record["digest"], self._digest):
+            warnings.warn(
+                f"{self._path} was written under other versions, so only a few steps of the "
+                "simulator could be compared. If it has changed at all, start afresh: a "
+                "certificate would not hold.",
+                stacklevel=1,
+            )
+
+
+def _named(run: Run) -> dict[str, Any]:
+    """Each array by its path, so that a change in the order of fields can never swap two."""
+    leaves = jax.tree.leaves_with_path(run)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
 def _shaped_like(leaf: jax.Array, saved: Any) -> Any:

@@ -9,6 +9,7 @@ from cpi_jax._src.exact import solver
 from cpi_jax._src.policies.coerce import PolicyLike, as_policy, as_table
 from cpi_jax._src.policies.policy import Policy, fingerprint
 from cpi_jax._src.policies.schedule import Schedule
+from cpi_jax._src.policies.stamp import stamped
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
 from cpi_jax._src.runs.compiled import compiled, key_of, placed
@@ -55,7 +56,7 @@ def evaluate(
         return _exactly(problem, policies, horizon)
 
     policies = [as_policy(problem, each) for each in policies]
-    horizon = check_horizon(problem, horizon)
+    problem, horizon = stamped(problem, *policies), check_horizon(problem, horizon)
     fields: dict[str, Any] = {"evaluation_steps": 0, "objective": objective_of(problem)}
     # Each distribution gives one interval for the return, and one for the gain if there is one.
     share = delta / (2 * len(policies))

@@ -1,7 +1,6 @@
 """Whether two problems, each with a first policy, are the same: for resuming on the right one."""
 
 import hashlib
-import re
 from importlib.metadata import version
 from typing import Any
 
@@ -9,11 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cpi_jax._src.base.noise import Noise
 from cpi_jax._src.base.pytree import f32, without_key_type
 from cpi_jax._src.policies.coerce import as_table
-from cpi_jax._src.policies.function import constants_of
 from cpi_jax._src.policies.policy import Policy
+from cpi_jax._src.policies.stamp import hash_of_code
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
 from cpi_jax._src.sampling.meter import Meter
@@ -39,8 +37,12 @@ def digest_of(problem: MDP, first: Policy) -> Digest:
     }
 
 
+def traced_alike(one: Digest, other: Digest) -> bool:
+    return one.get("traced_by") == other.get("traced_by")
+
+
 def same_digest(one: Digest, other: Digest) -> bool:
-    if one.get("traced_by") == other.get("traced_by"):
+    if traced_alike(one, other):
         return one["hash"] == other["hash"]
     ours, theirs = (digest.get("behaviour", []) for digest in (one, other))
     return len(ours) == len(theirs) and np.allclose(ours, theirs, rtol=1e-4, atol=1e-6)
@@ -56,15 +58,8 @@ def _hash_table(table: TabularMDP, first: Policy) -> str:
 
 
 def _hash_programs(problem: MDP, first: Policy) -> str:
-    def everything(key: jax.Array, action: jax.Array) -> Any:
-        noise = Noise.of(key, action)
-        state = problem.draw_restart(noise)
-        view, outcome = problem.view(state), problem.transition(noise, state, action)
-        return view, outcome, first.distribution(view)
-
-    traced = jax.make_jaxpr(everything)(jax.random.key(0), np.int32(0))
-    digest = hashlib.sha256(re.sub(r" at 0x\w+| at \S+:\d+", "", str(traced)).encode())
-    for array in (*constants_of(traced), *jax.tree.leaves(problem)):
+    digest = hashlib.sha256(hash_of_code(problem, first).encode())
+    for array in jax.tree.leaves((problem, first)):
         digest.update(np.asarray(without_key_type(array)).tobytes())
     return digest.hexdigest()
 

@@ -133,7 +133,7 @@ class Decoder:
                 return FunctionPolicy(function, node["num_actions"], self._tree(node["params"]))
             case "mlp":
                 features = node["features"] and self._given[node["features"]]
-                network = MLP(tuple(node["hidden"]), features)
+                network = MLP(tuple(node["hidden"]), features=features)
                 return scored(network, self._tree(node["params"]), node["num_actions"])
             case "network":
                 own = Network(_already_trained, self._given[node["apply"]])

@@ -43,15 +43,15 @@ def result_of(
         seed=seed,
         delta=REPORT_SHARE * certificate.delta if certificate else 0.05,
     )
-    entries = [np.asarray(column)[: int(run.updates)] for column in run.history]
+    entries, spent = run.history, np.asarray(run.history.simulator_steps)
     history = tuple(
         Update(
-            simulator_steps=int(spent),
+            simulator_steps=int(spent[index]),
             restart_return=in_units(problem, float(returns[index])),
-            alpha=_finite(alpha),
-            gain_at_least=_finite(gain),
+            alpha=_finite(entries.alpha[index]),
+            gain_at_least=_finite(entries.gain_at_least[index]),
         )
-        for index, (spent, alpha, gain, _) in enumerate(zip(*entries, strict=True))
+        for index in range(int(run.updates))
     )
     budget = int(run.state.meter.limit)
     return Result(

@@ -60,6 +60,7 @@ def solve(
     driver.check_algorithm(algorithm)
     budget = algorithm.default_budget(problem) if budget is None else budget
     first, limit = algorithm.checked_inputs(problem, init, budget)
+    problem = driver.stamped_for(problem, algorithm, first)
     arguments = placed((problem, algorithm))
     now = compiled(driver.begin)(*arguments, *placed((first, key, limit)))
 

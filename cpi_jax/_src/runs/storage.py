@@ -20,6 +20,7 @@ from cpi_jax._src.runs.result import Certificate, Result, Update
 
 FORMAT, VERSION = "cpi-jax run", 1
 RECORD, ARRAYS, TABLE, CHECKPOINT = "run.json", "policy.npz", "policy.csv", "checkpoint.npz"
+MANIFEST = "manifest.json"  # What marks a folder as a sweep's.
 
 
 def save(result: Result, directory: str | os.PathLike[str]) -> None:
@@ -112,7 +113,7 @@ def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
 
 def prepare(directory: str | os.PathLike[str]) -> Path:
     """Make the folder, and check that a run can be saved in it."""
-    held = {RECORD: "a run", CHECKPOINT: "an unfinished run", "manifest.json": "a sweep"}
+    held = {RECORD: "a run", CHECKPOINT: "an unfinished run", MANIFEST: "a sweep"}
     for name, what in held.items():
         if (Path(directory) / name).exists():
             raise InputError(f"{directory} already holds {what}. Choose another folder.")

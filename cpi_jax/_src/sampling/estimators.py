@@ -19,6 +19,7 @@ from cpi_jax._src.base.pytree import Pytree, Scalar, f32, i32, is_traced, select
 from cpi_jax._src.confidence import Evidence
 from cpi_jax._src.policies.coerce import PolicyLike, as_policy
 from cpi_jax._src.policies.policy import Policy
+from cpi_jax._src.policies.stamp import stamped
 from cpi_jax._src.problem.faults import raise_for_faults
 from cpi_jax._src.problem.mdp import MDP, State
 from cpi_jax._src.problem.table import TabularMDP
@@ -115,6 +116,7 @@ def policy_advantage(
     """𝔸 = E A_π(s, a), for s from d_{π,μ} and a from `other`, in units of the return."""
     policy, other = as_policy(problem, policy), as_policy(problem, other)
     problem.require_discounting()
+    problem = stamped(problem, policy, other)
     return checked(_policy_advantage(problem, policy, other, key, *sizes(samples, delta)))
 
 
@@ -207,7 +209,7 @@ def _of_returns(
     if check_choice("distribution", distribution, ["start", "restart"]) == "start":
         problem = problem.with_restart("start")
     rollouts, delta = sizes(rollouts, delta)
-    horizon = check_horizon(problem, horizon)
+    problem, horizon = stamped(problem, *policies), check_horizon(problem, horizon)
     return checked(_estimate_returns(problem, policies, key, rollouts, horizon, delta))
 
 
@@ -229,6 +231,7 @@ def _of_state(
         state = jax.tree.map(lambda a, b: jnp.asarray(b, a.dtype).reshape(a.shape), like, state)
     except (TypeError, ValueError) as error:
         raise InputError(f"That is not a state of this problem: {error}") from None
+    problem = stamped(problem, policy)
     return checked(_action_values(problem, policy, state, key, *sizes(rollouts, delta), centred))
 
 
@@ -267,8 +270,8 @@ def _policy_advantage(
         states, meter = sample_states(problem, policy, meter, count)
         horizon = _horizon(problem, samples)
         values, meter = sample_action_values(problem, policy, states, meter, i32(1), horizon)
-        shift = probabilities_at(problem, other, states) - probabilities_at(problem, policy, states)
-        return *values.contrast(shift), values.valid, meter
+        (old, new), meter = probabilities_at(problem, [policy, other], states, meter)
+        return *values.contrast(new - old), values.valid, meter
 
     width = problem.return_width()
     bias = 2 * width * occupancy_error(problem)

@@ -15,6 +15,7 @@ from cpi_jax._src.base.pytree import Pytree, Scalar, f32, i32, is_traced, take
 from cpi_jax._src.confidence import Evidence
 from cpi_jax._src.policies.coerce import PolicyLike, as_policy
 from cpi_jax._src.policies.policy import Policy
+from cpi_jax._src.policies.stamp import stamped
 from cpi_jax._src.problem.mdp import MDP, State
 from cpi_jax._src.problem.simulator import Problem
 from cpi_jax._src.problem.table import TabularMDP
@@ -67,7 +68,7 @@ def states(
     """A batch of states from d_{π,μ}. A new number of samples recompiles."""
     policy, (samples, _) = as_policy(problem, policy), sizes(samples, 0.5)
     problem.require_discounting()
-    return checked(_states(problem, policy, key, samples))
+    return checked(_states(stamped(problem, policy), policy, key, samples))
 
 
 def occupancy(
@@ -83,7 +84,7 @@ def occupancy(
         raise InputError("`occupancy` needs a table. For a simulator, use `estimate.states`.")
     policy, (samples, delta) = as_policy(table, policy), sizes(samples, delta)
     table.require_discounting()
-    counts = checked(_count_states(table, policy, key, samples))
+    counts = checked(_count_states(stamped(table, policy), policy, key, samples))
     return _proportions(np.asarray(counts), samples, delta, occupancy_error(table))
 
 
@@ -98,7 +99,8 @@ def visited_restarts(
         raise InputError("For a table, use `with_distributions(restart=...)` instead.")
     policy, (samples, _) = as_policy(problem, policy), sizes(samples, 0.5)
     problem.require_discounting()
-    visited = checked(_states(problem.with_restart("start"), policy, key, samples, True)).states
+    from_start = stamped(problem, policy).with_restart("start")
+    visited = checked(_states(from_start, policy, key, samples, True)).states
 
     def restart(key: jax.Array) -> State:
         return take(visited, jax.random.randint(key, (), 0, samples))

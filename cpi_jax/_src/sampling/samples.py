@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from cpi_jax._src.base.noise import LENGTH, Noise, uniform
-from cpi_jax._src.base.pytree import Scalar, f32, i32, take
+from cpi_jax._src.base.pytree import Pytree, Scalar, f32, i32, take
 from cpi_jax._src.policies.policy import Policy
+from cpi_jax._src.problem.faults import Fault
 from cpi_jax._src.problem.mdp import MDP, State
 from cpi_jax._src.sampling.meter import Meter
 from cpi_jax._src.sampling.rollouts import Launch, horizon_for, roll_out
@@ -65,7 +66,7 @@ class ActionValues(NamedTuple):
         return end(self.lower, self.upper), end(self.upper, self.lower)
 
 
-class Examples(NamedTuple):
+class Examples(Pytree):
     """`[block]`: what a chooser learns from. Advantages sum to 0 over the allowed actions."""
 
     observations: Any
@@ -175,7 +176,9 @@ def sample_action_values(
     start = jnp.zeros((block, 2, actions), jnp.float32), i32(0), meter
     sums, done, meter = jax.lax.while_loop(lambda c: batch_size(*c[1:]) > 0, add_batch, start)
     means = sums / f32(repeats)
-    return ActionValues(means[:, 0], means[:, 1], allowed, states.valid & (done == total)), meter
+    rounding = f32(repeats - 1) * 2.0**-24 * abs(means)  # The most that a sum in float32 can stray.
+    lower, upper = (means - rounding)[:, 0], (means + rounding)[:, 1]
+    return ActionValues(lower, upper, allowed, states.valid & (done == total)), meter
 
 
 def examples_at(
@@ -197,7 +200,7 @@ def examples_at(
 
 
 def sample_examples(
-    problem: MDP, policy: Policy, meter: Meter, count: Any, repeats: Any = 1
+    problem: MDP, policy: Policy, meter: Meter, count: Any, *, repeats: Any = 1
 ) -> tuple[Examples, Meter]:
     """For a chooser: up to `count` states from d_{π,μ}, with Monte Carlo advantages.
 
@@ -209,7 +212,15 @@ def sample_examples(
     return examples_at(problem, policy, states, meter, i32(repeats), horizon)
 
 
-def probabilities_at(problem: MDP, policy: Policy, states: States) -> jax.Array:
-    """`[block, actions]`: the policy in each state, and 0 where the episode has ended."""
-    rows = jax.vmap(lambda state: policy.distribution(problem.view(state)))(states.state)
-    return jnp.where(states.ended[:, None], 0, rows)
+def probabilities_at(
+    problem: MDP, policies: Sequence[Policy], states: States, meter: Meter
+) -> tuple[jax.Array, Meter]:
+    """`[policies, block, actions]`: each policy in each state, and 0 where the episode has ended.
+
+    They are checked here, since a policy that is only weighed may never be rolled out.
+    """
+    views, live = jax.vmap(problem.view)(states.state), states.valid & ~states.ended
+    rows = jnp.stack([jax.vmap(policy.distribution)(views) for policy in policies])
+    rows = jnp.where(live[:, None], rows, 0)
+    sound = jnp.where(views.mask, rows >= 0, rows == 0).all()
+    return rows, meter.charged(0, i32(~sound) * Fault.ACTION.value)

@@ -17,18 +17,12 @@ from typing import Any
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.formats.files import locked, write_atomically, write_rows
 from cpi_jax._src.runs.identity import Digest, same_digest
-from cpi_jax._src.runs.storage import CHECKPOINT, RECORD, read_record
+from cpi_jax._src.runs.storage import CHECKPOINT, MANIFEST, RECORD, read_record
 from cpi_jax._src.sweeps.outcomes import ROW, Outcome
 from cpi_jax._src.sweeps.spec import Spec, Task
 
 FORMAT, VERSION = "cpi-jax sweep", 1
-MANIFEST, PLAN, RESULTS, CURVES, RUNS = (
-    "manifest.json",
-    "plan.json",
-    "results.csv",
-    "curves.csv",
-    "runs",
-)
+PLAN, RESULTS, CURVES, RUNS = "plan.json", "results.csv", "curves.csv", "runs"
 LEADING_AXES = "run_id", "method", *Task.__dataclass_fields__, "budget"
 MEASURES = (
     *("stop_reason", "simulator_steps", "start_return", "restart_return", "score", "start_gain"),

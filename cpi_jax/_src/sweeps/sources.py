@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cpi_jax._src.algorithms.driver import stamped_for
 from cpi_jax._src.algorithms.interface import Algorithm
 from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.errors import InputError
@@ -36,12 +37,14 @@ class Sources:
         self._digests: dict[Task, Digest] = {}
         self._model = functools.lru_cache(TABLES_KEPT)(self._build_model)
         self.problem = functools.lru_cache(TABLES_KEPT)(self._build_problem)
+        self._stamped = functools.lru_cache(TABLES_KEPT)(stamped_for)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sources, (self._folder, self._objects)
 
     def inputs(self, run: RunSpec) -> Inputs:
         (problem, first), algorithm = self.problem(run.task), run.method.algorithm
+        problem = self._stamped(problem, algorithm, first)
         budget = run.budget or algorithm.default_budget(problem)
         return Inputs(problem, algorithm, first, Count.of(budget))
 

@@ -102,10 +102,8 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
     def default_budget(self, problem: MDP) -> int:
         return 10**8 if is_plain_table(problem) else 10**7
 
-    def first_state(
-        self, problem: MDP, policy: Policy, key: jax.Array, budget: Count
-    ) -> GradientState:
-        key, state_key, actor_key, critic_key = split(key, 4)
+    def first_state(self, problem: MDP, policy: Policy, meter: Meter) -> GradientState:
+        key, state_key, actor_key, critic_key = split(meter.key, 4)
         observations = problem.restart_views(state_key, SCALING_STATES).observation
         actor, learner = self._first_actor(problem, policy, actor_key, observations), None
         if not self.exact:
@@ -113,7 +111,7 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
             learner = Learner(critic, adam().init(critic.params), Walkers.of(problem, self.lanes))
         return GradientState(
             policy=_acting(problem, actor),
-            meter=Meter.of(key, budget),
+            meter=meter._replace(key=key),
             stop=i32(Stop.RUNNING),
             actor=actor,
             moments=self.first_moments(actor.params),
@@ -152,9 +150,7 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
         stop = stop_reason(
             state.stop, after.meter, {Stop.ITERATIONS if self.exact else Stop.BUDGET: spent}
         )
-        return after._replace(stop=stop), Info(
-            updated, f32(jnp.nan), f32(jnp.nan), after.estimated_return
-        )
+        return after._replace(stop=stop), Info(updated, estimated_return=after.estimated_return)
 
     def next_batch(
         self, problem: MDP, state: GradientState, annealing: Scalar = 1.0

@@ -1,0 +1,232 @@
+"""Ways to void a certificate. `experiments/mistakes.py` puts each in, to see its test fail."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import cpi_jax
+from cpi_jax import CPI, InputError, estimate, exact
+from cpi_jax._src.algorithms import stop_test
+from cpi_jax._src.algorithms.driver import stamped_for
+from cpi_jax._src.algorithms.ledger import Ledger
+from cpi_jax._src.algorithms.mixing import conservative_step
+from cpi_jax._src.base.count import Count
+from cpi_jax._src.confidence import Evidence
+from cpi_jax._src.policies.coerce import as_policy
+from cpi_jax._src.sampling import samples
+from cpi_jax._src.sampling.meter import Meter
+from experiments import audit
+from tests.support import always, holds, mixture, walk
+
+KEY = jax.random.key(0)
+
+
+@pytest.fixture(scope="module")
+def spied():
+    """From one run: each key that a sampler was given, and (δ, samples) at each look at a bound."""
+    keys, looks, split, bounds = [], [], Meter.split, Evidence.bounds
+
+    def spying_split(meter):
+        key, meter = split(meter)
+        jax.debug.callback(lambda words: keys.append(words.tobytes()), jax.random.key_data(key))
+        return key, meter
+
+    def spying_bounds(evidence, delta):
+        look = jnp.ravel(delta)[0], evidence.count
+        jax.debug.callback(lambda *look: looks.append(tuple(map(float, look))), *look)
+        return bounds(evidence, delta)
+
+    table, first = audit.model("random", 0)
+    algorithm = CPI(chooser=audit.Careless(), tolerance=1e-3, block_size=512)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Meter, "split", spying_split)
+        patch.setattr(Evidence, "bounds", spying_bounds)
+        jax.block_until_ready(cpi_jax.run(table, algorithm, KEY, budget=5e6, init=first))
+        jax.effects_barrier()
+    return keys, looks
+
+
+def test_no_two_blocks_of_a_run_share_a_key(spied):
+    keys, _ = spied
+    assert len(set(keys)) == len(keys) > 100
+
+
+def test_all_the_bounds_of_a_run_spend_less_than_its_delta(spied):
+    deltas, counts = np.array(spied[1]).T
+    first_looks = np.append(True, (np.diff(counts) < 0) | (np.diff(deltas) != 0))
+    assert first_looks.sum() > 25  # Enough that the first share, used for each, would exceed δ.
+    assert deltas[first_looks].sum() <= 0.9 * 0.05
+
+
+def delayed_choice(choice_at, paid_at):
+    """A line of states. Action 1 in one of them earns 1 further on, and nothing else earns."""
+    outcomes = [(s, a, s + 1, 0.0, False) for s in range(choice_at) for a in (0, 1)]
+    outcomes += [(choice_at, 0, 0, 0.0, True), (choice_at, 1, choice_at + 1, 0.0, False)]
+    outcomes += [
+        (s, a, (s + 1) % (paid_at + 1), 1.0 * (s == paid_at), s == paid_at)
+        for s in range(choice_at + 1, paid_at + 1)
+        for a in (0, 1)
+    ]
+    state, action, after, reward, ends = zip(*outcomes, strict=True)
+    restart = np.arange(paid_at + 1) == 0
+    return cpi_jax.tabular(state, action, after, 1.0, reward, ends, discount=0.8, restart=restart)
+
+
+@pytest.mark.parametrize(
+    ("choice_at", "paid_at", "cut"),
+    [
+        (4, 5, (samples, "WALK_TAIL", 0.6)),
+        (0, 3, (stop_test, "horizon_after", lambda *_: jnp.int32(2))),
+    ],
+    ids=["walk", "rollout"],
+)
+def test_the_bound_on_opt_allows_for_what_lies_beyond_a_cut(choice_at, paid_at, cut, monkeypatch):
+    monkeypatch.setattr(*cut)
+    table = delayed_choice(choice_at, paid_at)
+    never = as_policy(table, np.eye(2)[[0] * table.num_states])
+    plan = stop_test.Plan(0.0, jnp.inf, 0.0, 1e5, jnp.array(True))
+
+    def bound():
+        ledger, wanted = Ledger(Meter.of(KEY, 10**5), 0.05, jnp.int32(0)), jnp.array(True)
+        return stop_test.bound_advantages(
+            table, never, never, ledger, plan, block=1024, wanted=wanted
+        )
+
+    assert (
+        0.05
+        < exact.analyse(table, never).best_advantage
+        <= jax.jit(bound)()[0].best_at_most
+        < np.inf
+    )
+
+
+def test_long_episodes_count_as_much_as_short_ones():
+    table = cpi_jax.tabular(0, 0, 0, [0.1, 0.9], 1.0, [True, False], discount=0.99)
+    policy = as_policy(table, None)
+
+    def block(key):  # The meter can pay for 100 episodes at their full horizon.
+        meter = Meter.of(key, 100 * 500)
+        found, _ = samples.sample_returns(table, [policy], table.draw_restart, meter, 4096, 500)
+        return found.lower[0].mean(where=found.valid)
+
+    means = jax.lax.map(block, jax.random.split(KEY, 200))
+    assert means.mean() == pytest.approx(1 / (1 - 0.9 * 0.99), rel=0.02)
+
+
+def test_states_whose_rollouts_the_budget_cuts_short_are_all_discarded():
+    table = cpi_jax.tabular(0, [0, 1], 0, 1.0, [0.0, 1.0], discount=0.5)
+    states = samples.States(jnp.zeros(64, jnp.int32), jnp.arange(64) % 2 == 0, jnp.ones(64, bool))
+
+    @jax.jit
+    def valid(limit):
+        arguments = table, as_policy(table, None), states, Meter.of(KEY, limit), jnp.int32(1)
+        return samples.sample_action_values(*arguments, jnp.int32(5))[0].valid.sum()
+
+    assert (valid(30), valid(1000)) == (0, 64)
+
+
+def test_each_state_comes_from_a_trajectory_of_its_own():
+    table = cpi_jax.tabular([0, 1], 0, [0, 1], 1.0, 1.0, discount=0.9)  # A walk never moves.
+    states = np.asarray(estimate.states(table, None, KEY, samples=4096).states) - 0.5
+    correlations = np.correlate(states, states, "full")[4096:] / 0.25 / 4096
+    assert abs(correlations).max() < 5 / 4096**0.5
+
+
+def twice_alike(key, previous, action):
+    """Pays 1, and ends, if the second action is the same as the first."""
+    return action, 1.0 * (action == previous), previous >= 0
+
+
+def test_a_mixture_draws_its_member_anew_in_every_lane_and_step():
+    problem = cpi_jax.Problem(
+        step=twice_alike,
+        restart=lambda key: jnp.int32(-1),
+        num_actions=2,
+        reward_range=(0, 1),
+        discount=0.5,
+    )
+    inner = mixture(always(0), [(1, 0.5)])
+    policy = mixture(inner, [(0, 0.5)])  # Action 1 has a chance of ¼.
+    found = estimate.returns(problem, policy, KEY, rollouts=20_000, delta=1e-3)
+    assert holds(found, 0.5 * (0.25**2 + 0.75**2))
+    assert found.high - found.low < 0.02
+
+
+def test_a_reward_is_that_of_its_outcome_and_not_the_mean():
+    # The mean reward, ½ a step, would add up to more than the true range of returns, 0 to 1.
+    table = cpi_jax.tabular(0, 0, 0, 0.5, [0.0, 1.0], [False, True], discount=0.99)
+    assert table.return_limits() == (0, 1)
+    assert holds(estimate.returns(table, None, KEY), 0.5 / (1 - 0.5 * 0.99))
+
+
+def test_ending_an_episode_earns_nothing_more_whatever_the_sign_of_rewards():
+    table = cpi_jax.tabular(0, [0, 1], 0, 1.0, [-1.0, -2.0], [False, True], discount=0.9)
+    found = estimate.gain(table, [[0, 1]], [[1, 0]], KEY)
+    assert 7 < found.low <= 8 <= found.high
+
+
+def test_a_discount_that_float32_rounds_to_one_is_refused():
+    with pytest.raises(InputError, match="discount of at most"):
+        cpi_jax.tabular(0, 0, 0, 1.0, 1.0, discount=1 - 2.5e-8).require_discounting()
+
+
+def test_a_step_too_small_for_float32_is_not_certified():
+    table = cpi_jax.tabular(0, [0, 1], 0, 1.0, [0.0, 1.0], discount=0.99)
+    alpha, gain = conservative_step(table, jnp.float32(1e-3))
+    assert 1 - alpha == 1
+    assert gain <= 0 < conservative_step(table, jnp.float32(10))[1]
+
+
+def test_the_meter_counts_past_int32():
+    def spend(meter):
+        return jax.lax.fori_loop(0, 10, lambda _, now: now.charged(10**9), meter)
+
+    meter = jax.jit(spend)(Meter.of(KEY, Count.of(10**10 + 7)))
+    assert (int(meter.spent), meter.affordable(100, 1)) == (10**10, 7)
+
+
+def test_the_mean_of_many_repeats_stays_inside_its_bracket():
+    table = cpi_jax.tabular(0, [0, 1], 0, 1.0, [0.0, 0.7], discount=0.5)
+    states = samples.States(jnp.zeros(64, jnp.int32), jnp.zeros(64, bool), jnp.arange(64) < 1)
+
+    @jax.jit
+    def advantages(repeats):
+        arguments = table, as_policy(table, None), states, Meter.of(KEY, 10**6), repeats
+        return samples.sample_action_values(*arguments, jnp.int32(5))[0].advantages(0.5)
+
+    for repeats in (1, 4096, 16384):
+        lower, upper = advantages(repeats)
+        assert lower[0, 1] <= 0.35 <= upper[0, 1]
+
+
+def test_a_policy_that_is_only_weighed_may_not_take_a_forbidden_action():
+    problem = walk(observe=lambda state: state["position"], action_mask=lambda _: [True, False])
+    with pytest.raises(InputError, match="not allowed"):
+        estimate.policy_advantage(problem, None, [[0, 1]] * 6, KEY)
+
+
+def test_code_whose_globals_have_changed_is_compiled_again():
+    world = {"pay": 1.0, "action": 1, "scale": np.ones(3)}
+    problem = walk(step=lambda key, state, action: (state, world["pay"] * action, True))
+    network = cpi_jax.Linear(features=lambda state: world["scale"] * state["position"])
+
+    def rule(state):
+        return world["action"]
+
+    def found():
+        return estimate.returns(problem, rule, KEY).value
+
+    def stamp():
+        algorithm = cpi_jax.methods.PG(network=network)
+        return stamped_for(problem, algorithm, as_policy(problem, None)).stamp
+
+    assert found() == pytest.approx(1, abs=1e-3)
+    world["pay"] = 0.5
+    assert found() == pytest.approx(0.5, abs=1e-3)
+    world["action"] = 0
+    assert found() == pytest.approx(0, abs=1e-3)
+    before = stamp()
+    assert stamp() == before
+    world["scale"] = np.arange(3.0)
+    assert stamp() != before
