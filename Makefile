@@ -1,14 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
+EXTRAS ?= gymnasium,gymnax,dask,dev
+NEWEST_PYTHON ?= python3.12
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test lint benchmarks gpu
+.PHONY: setup demo test test-newest lint benchmarks gpu
 
 setup: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable '.[gymnasium,gymnax,dask,dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRAS)]'
 	touch $@
 
 demo: setup
@@ -16,6 +18,10 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# gymnax would hold JAX back.
+test-newest:
+	$(MAKE) test PYTHON=$(NEWEST_PYTHON) VENV=.venv-newest EXTRAS=gymnasium,dask,dev
 
 lint: setup
 	$(BIN)/ruff check .

@@ -4,9 +4,16 @@ from pathlib import Path
 import jax
 import pytest
 
-# Most of the tests' time goes into compiling, which XLA's older code generator does in half.
-if jax.__version_info__ < (0, 11):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+# Most of the tests' time would go into compiling. With these it takes a quarter as long. To test
+# the optimised machine code that users get, set XLA_FLAGS to nothing.
+QUICK_TO_COMPILE = [
+    "--xla_backend_optimization_level=0",
+    "--xla_disable_hlo_passes=while-loop-invariant-code-motion",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    *(["--xla_cpu_use_fusion_emitters=false"] if jax.__version_info__ < (0, 11) else []),
+]
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_TO_COMPILE))
+os.environ["JAX_COMPILATION_CACHE_DIR"] = ""  # Or the command would switch on the user's own cache.
 
 # With two devices, `solve` and `evaluate` take the sharded path, and `run` the plain one.
 jax.config.update("jax_num_cpu_devices", 2)

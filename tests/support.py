@@ -1,11 +1,15 @@
 """Models, and a dense NumPy solver that shares no code with the package."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import cpi_jax
 from cpi_jax._src.policies.mixture import Mixture
+
+SAVED = Path(__file__).parent / "saved" / "v1"
 
 
 def from_dense(transitions, rewards, discount, **options):
@@ -113,3 +117,11 @@ def walk_table():
 
 def on_walk_table(policy):
     return np.array([policy.probabilities({"position": state}) for state in range(6)])
+
+
+def mostly_left(state):
+    return jnp.array([0.7, 0.3])
+
+
+def load_saved(name):
+    return cpi_jax.load(SAVED / name, code={"policy": mostly_left})

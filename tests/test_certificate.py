@@ -16,7 +16,7 @@ from cpi_jax._src.confidence import Evidence
 from cpi_jax._src.policies.coerce import as_policy
 from cpi_jax._src.sampling import samples
 from cpi_jax._src.sampling.meter import Meter
-from experiments import audit
+from experiments import audit, mistakes
 from tests.support import always, holds, mixture, walk
 
 KEY = jax.random.key(0)
@@ -161,9 +161,9 @@ def test_a_reward_is_that_of_its_outcome_and_not_the_mean():
 
 
 def test_ending_an_episode_earns_nothing_more_whatever_the_sign_of_rewards():
-    table = cpi_jax.tabular(0, [0, 1], 0, 1.0, [-1.0, -2.0], [False, True], discount=0.9)
+    table = cpi_jax.tabular(0, [0, 1], 0, 1.0, [-1.0, -0.5], [False, True], discount=0.9)
     found = estimate.gain(table, [[0, 1]], [[1, 0]], KEY)
-    assert 7 < found.low <= 8 <= found.high
+    assert 9 < found.low <= 9.5 <= found.high
 
 
 def test_a_discount_that_float32_rounds_to_one_is_refused():
@@ -230,3 +230,10 @@ def test_code_whose_globals_have_changed_is_compiled_again():
     assert stamp() == before
     world["scale"] = np.arange(3.0)
     assert stamp() != before
+
+
+@pytest.mark.parametrize("mistake", mistakes.MISTAKES.values(), ids=mistakes.MISTAKES)
+def test_each_mistake_still_has_its_place_and_its_test(mistake):
+    file, name = mistake.test.partition("[")[0].split("::")
+    assert (mistakes.ROOT / "cpi_jax/_src" / mistake.file).read_text().count(mistake.right) == 1
+    assert f"def {name}(" in (mistakes.ROOT / f"tests/test_{file}").read_text()

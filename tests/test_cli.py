@@ -28,7 +28,6 @@ def broken():
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "")  # Or its cache would outlive the test.
     (tmp_path / "mine.py").write_text(SIMULATOR)
     (tmp_path / "typo.csv").write_text(
         "state,action,next_state,probability,reward\nhome,go,wrok,1,1\nwork,go,home,1,2\n"

@@ -46,8 +46,7 @@ def test_one_kernel_gives_what_many_do(name):
         jax.jit(examples)(*arguments),
     )
     (executable,) = hinted._executables.values()
-    hints = jax.default_backend() == "cpu" and jax.__version_info__ < compiled.UNTRIED
-    assert ("jit_kernel" in executable.as_text()) == hints
+    assert ("jit_kernel" in executable.as_text()) == (jax.default_backend() == "cpu")
 
 
 @pytest.mark.parametrize("first_weight", [0.0, 0.3])

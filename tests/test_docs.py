@@ -1,25 +1,67 @@
+"""Every example in the manual runs. A block with a title is a file, for the commands after it."""
+
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
+from cpi_jax._src.cli.main import main
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SMALL = {"budget": "2e5", "seeds": "2"}  # Commands and specs run with these in place of their own.
 
 
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+def blocks(page):
+    """The language, title and text of each."""
+    pattern = r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```'
+    return re.findall(pattern, page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
-def test_examples_run(page):
-    names = {"__name__": __name__}
-    for code in examples(page):
-        exec(compile(code, page.name, "exec"), names)
-    assert "result" not in names or names["result"].certificate.gain_at_least > 0
+def run_command(line):
+    arguments = shlex.split(line, comments=True)[1:]
+    if arguments[0] in ("solve", "compare"):
+        arguments += ["--budget", SMALL["budget"]]
+    if arguments[0] == "compare":
+        arguments += ["--seeds", SMALL["seeds"]]
+    with pytest.raises(SystemExit) as exit:
+        main(arguments)
+    assert exit.value.code == 0, line
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for language, title, text in blocks(page):
+        if title:
+            small = re.sub(r"(budget|seeds) = .*", lambda m: f"{m[1]} = {SMALL[m[1]]}", text)
+            Path(title).write_text(small if language == "toml" else text, encoding="utf-8")
+        elif language == "python":
+            exec(compile(text, page.name, "exec"), names := {"__name__": __name__})
+            assert "result" not in names or names["result"].restart_gain > 0
+        elif language == "sh":
+            for line in re.findall(r"^cpi-jax .*", text, re.MULTILINE):
+                run_command(line)
+
+
+def test_each_extension_takes_under_forty_lines():
+    examples = [text for kind, _, text in blocks(ROOT / "docs/extending.md") if kind == "python"]
+    assert [len(text.splitlines()) < 40 for text in examples] == [True] * 4
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\(([^)#:]+)[#)]", page.read_text(encoding="utf-8")):
-        assert (page.parent / target).exists(), target
+def test_links_and_named_tests_exist(page):
+    text = page.read_text(encoding="utf-8")
+    for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), anchor
+    tests = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/*.py"))
+    for name in re.findall(r"`(test_\w+)`", text):
+        assert f"def {name}(" in tests

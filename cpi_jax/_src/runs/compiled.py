@@ -25,7 +25,6 @@ CPU_OPTIONS: dict[str, Any] = {
     # Where the older code generator is still there, it takes half the time, but for networks.
     NEW_EMITTERS: False,
 }
-UNTRIED = 0, 12  # From this JAX on, give no hints: one that XLA dislikes can end the process.
 
 
 class Program:
@@ -61,7 +60,7 @@ class Program:
         if jax.default_backend() != "cpu":
             return attempt(False, {})
         try:
-            return attempt(self._hints and jax.__version_info__ < UNTRIED, _known_options())
+            return attempt(self._hints, _known_options())
         except jax.errors.JaxRuntimeError:  # All of this is for speed, and XLA may not keep it.
             return attempt(False, {})
 

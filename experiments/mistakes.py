@@ -1,0 +1,187 @@
+"""Ways to void a certificate, each with the test that catches it: python experiments/mistakes.py
+
+Each mistake is put into a copy of the source, where its test must then fail.
+"""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+
+
+class Mistake(NamedTuple):
+    file: str
+    right: str
+    wrong: str
+    test: str
+
+
+MISTAKES = {
+    "Testing on samples that the chooser saw": Mistake(
+        "algorithms/cpi.py",
+        "meter.lend(test_key,",
+        "meter.lend(chooser_key,",
+        "certificate.py::test_no_two_blocks_of_a_run_share_a_key",
+    ),
+    "Looking repeatedly at a fixed-sample bound": Mistake(
+        "confidence.py",
+        "(weighted - _boundary(variation, delta))",
+        "(weighted - jnp.sqrt(2 * variation * jnp.log(1 / delta)))",
+        "confidence.py::test_bounds_hold_at_all_times_at_once",
+    ),
+    "Not charging δ for every candidate": Mistake(
+        "algorithms/gain_test.py",
+        "delta, ledger = ledger.open_bound(wanted)",
+        "delta, _ = ledger.open_bound(wanted)",
+        "certificate.py::test_all_the_bounds_of_a_run_spend_less_than_its_delta",
+    ),
+    "Leaving out a return's cut tail": Mistake(
+        "sampling/rollouts.py",
+        "tail = weight if finite_horizon is None else 0",
+        "tail = 0",
+        "estimators.py::test_a_cut_tail_is_bracketed_even_if_its_range_excludes_zero",
+    ),
+    "Leaving the cut in d out of the bound on OPT": Mistake(
+        "algorithms/stop_test.py",
+        "highs[0] + bias",
+        "highs[0]",
+        "certificate.py::test_the_bound_on_opt_allows_for_what_lies_beyond_a_cut[walk]",
+    ),
+    "Leaving the cut in Q out of it": Mistake(
+        "sampling/samples.py",
+        "[episodes.lower, episodes.upper], axis=1",
+        "[episodes.lower, episodes.lower], axis=1",
+        "certificate.py::test_the_bound_on_opt_allows_for_what_lies_beyond_a_cut[rollout]",
+    ),
+    "Continuing from a policy with the keys that selected it": Mistake(
+        "algorithms/interface.py",
+        "fingerprint(policy, problem.example_view())",
+        "0",
+        "cpi.py::test_continuing_from_another_policy_uses_other_samples",
+    ),
+    "Allowing each update its own margin under D": Mistake(
+        "algorithms/cpi.py",
+        "state.first, candidate,",
+        "state.policy, candidate,",
+        "cpi.py::test_a_start_margin_holds_against_the_first_policy",
+    ),
+    "Keeping the first episodes to finish": Mistake(
+        "sampling/lanes.py",
+        "jnp.where(taken < count, chunk // 2, 0)",
+        "jnp.where(taken < count, chunk // 2, count // 10)",
+        "certificate.py::test_long_episodes_count_as_much_as_short_ones",
+    ),
+    "Keeping the states that the budget could finish": Mistake(
+        "sampling/samples.py",
+        "states.valid & (done == total)",
+        "states.valid & (jnp.cumsum(wanted) * repeats <= done)",
+        "certificate.py::test_states_whose_rollouts_the_budget_cuts_short_are_all_discarded",
+    ),
+    "Taking several states from one trajectory": Mistake(
+        "sampling/rollouts.py",
+        "Noise.of(key, index)",
+        "Noise.of(key, index // 2)",
+        "certificate.py::test_each_state_comes_from_a_trajectory_of_its_own",
+    ),
+    "Sharing the draw of a mixture's member among lanes": Mistake(
+        "policies/mixture.py",
+        "noise.word(slot)",
+        "jnp.full_like(noise.action, noise.word(slot)[0])",
+        "certificate.py::test_a_mixture_draws_its_member_anew_in_every_lane_and_step",
+    ),
+    "Drawing a mixture's member once an episode": Mistake(
+        "policies/mixture.py",
+        "noise.word(slot)",
+        "noise.after(-noise.time).word(slot)",
+        "certificate.py::test_a_mixture_draws_its_member_anew_in_every_lane_and_step",
+    ),
+    "Dropping walks that end in a terminal state": Mistake(
+        "sampling/samples.py",
+        "states.valid & (done == total)",
+        "wanted & (done == total)",
+        "estimators.py::test_policy_advantage_counts_ended_episodes_as_zero",
+    ),
+    "Not checking the return range": Mistake(
+        "sampling/rollouts.py",
+        "* Fault.RETURN.value",
+        "* 0",
+        "simulators.py::test_a_false_return_range_and_a_forbidden_action_are_caught_while_sampling",
+    ),
+    "Replacing an outcome's reward by the mean": Mistake(
+        "problem/table.py",
+        "gather(f32(self.reward), outcome)",
+        "f32(jnp.nansum(self.probability * self.reward * (self.pair == self.pair[outcome])))",
+        "certificate.py::test_a_reward_is_that_of_its_outcome_and_not_the_mean",
+    ),
+    "Shifting rewards, but not the terminal state's": Mistake(
+        "sampling/rollouts.py",
+        "lanes.weight * reward",
+        "lanes.weight * (reward + terminated * problem.discount * problem.return_limits()[0])",
+        "certificate.py::test_ending_an_episode_earns_nothing_more_whatever_the_sign_of_rewards",
+    ),
+    "Letting float32 sums stall": Mistake(
+        "confidence.py",
+        "terms.sum(-1) - self.lost",
+        "terms.sum(-1)",
+        "confidence.py::test_sums_do_not_stall_in_float32",
+    ),
+    "Trusting a long float32 sum of repeats": Mistake(
+        "sampling/samples.py",
+        "f32(repeats - 1) * 2.0**-24",
+        "0",
+        "certificate.py::test_the_mean_of_many_repeats_stays_inside_its_bracket",
+    ),
+    "Certifying a step for which 1 − α is 1": Mistake(
+        "algorithms/mixing.py",
+        " - ROUNDING * width / (1 - discount)",
+        "",
+        "certificate.py::test_a_step_too_small_for_float32_is_not_certified",
+    ),
+    "Counting steps in one int32": Mistake(
+        "base/count.py",
+        "Count(self.high + other.high + (low >> 30), low & (WORD - 1))",
+        "Count(self.high + other.high, low)",
+        "certificate.py::test_the_meter_counts_past_int32",
+    ),
+    "Compressing a full mixture after its test": Mistake(
+        "algorithms/cpi.py",
+        "Blend(base, greedy,",
+        "Blend(state.policy, greedy,",
+        "audit.py::test_no_claim_is_false_on_simulators_with_full_mixtures_of_networks",
+    ),
+    "Reusing a program after its code has changed": Mistake(
+        "policies/stamp.py",
+        "stamp=hash_of_code(problem, *policies)",
+        "stamp=''",
+        "certificate.py::test_code_whose_globals_have_changed_is_compiled_again",
+    ),
+}
+
+
+def outcome(mistake):
+    """How the test ends in a copy of the project that has the mistake."""
+    with tempfile.TemporaryDirectory() as copy:
+        for folder in ("cpi_jax", "experiments", "tests"):
+            shutil.copytree(ROOT / folder, Path(copy, folder))
+        path = Path(copy, "cpi_jax/_src", mistake.file)
+        path.write_text(path.read_text().replace(mistake.right, mistake.wrong))
+        command = [sys.executable, "-m", "pytest", "-xq", "--tb=line", f"tests/test_{mistake.test}"]
+        done = subprocess.run(command, cwd=copy, capture_output=True, text=True)
+    if done.returncode != 1:
+        return f"NOT CAUGHT (exit status {done.returncode})"
+    return (
+        "caught: " + next(line for line in done.stdout.splitlines() if line.startswith("E "))[4:90]
+    )
+
+
+if __name__ == "__main__":
+    outcomes = []
+    for name, mistake in MISTAKES.items():
+        if all(word in name for word in sys.argv[1:]):
+            outcomes.append(outcome(mistake))
+            print(f"{name}: {outcomes[-1]}", flush=True)
+    sys.exit(not all(found.startswith("caught") for found in outcomes))

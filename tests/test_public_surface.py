@@ -1,0 +1,149 @@
+"""What a program may rely on. A release may add to `public_surface.txt`, and take nothing from it.
+
+After adding something, rewrite the file with `python -m tests.test_public_surface`.
+"""
+
+import dataclasses
+import functools
+import inspect
+import re
+from pathlib import Path
+
+import typer.main
+
+import cpi_jax
+from cpi_jax._src.algorithms.driver import History
+from cpi_jax._src.algorithms.interface import Claims
+from cpi_jax._src.cli.main import app
+from cpi_jax._src.names.methods import CHOOSERS, METHODS
+from cpi_jax._src.names.models import BUILT_IN
+from cpi_jax._src.runs.result import Update
+from cpi_jax._src.sampling.meter import Meter
+from cpi_jax._src.sampling.samples import Examples
+from cpi_jax._src.sweeps import folder, spec
+from tests.support import SAVED, load_saved
+
+SNAPSHOT = Path(__file__).with_name("public_surface.txt")
+REFERENCE = Path(__file__).parents[1] / "docs" / "reference.md"
+
+# Users read these, and never build them.
+RESULTS = "Certificate Evaluation Result Run SweepPlan Estimate StateSample Analysis Optimum"
+NESTED = Update, History, Claims, Examples
+MEMBERS = {
+    cpi_jax.Problem: "with_discount with_restart",
+    cpi_jax.TabularMDP: "states actions num_states num_actions discount mask start restart terminal"
+    " features costs restart_distribution with_discount with_restart with_distributions"
+    " with_features",
+    cpi_jax.Policy: "act probabilities",
+    cpi_jax.Evaluation: "to_dict",
+    cpi_jax.Run: "policy stop simulator_steps",
+    cpi_jax.Sweep: "results curves summary improvements load",
+    cpi_jax.choosers.Chooser: "init choose",
+    cpi_jax.estimate.StateSample: "expectation histogram",
+    cpi_jax.methods.Algorithm: "name init first_state step claims",
+    cpi_jax.methods.StepRule: "step_size",
+    Meter: "split left",
+}
+
+
+def public_names(module=cpi_jax):
+    for name in module.__all__:
+        thing = getattr(module, name)
+        if inspect.ismodule(thing):
+            yield from public_names(thing)
+        else:
+            yield f"{module.__name__}.{name}", thing
+
+
+def parameters(name, function):
+    """One line each, so that a new option only adds a line."""
+    yield f"{name}()"
+    for place, (key, found) in enumerate(inspect.signature(function).parameters.items()):
+        where = "keyword" if found.kind == found.KEYWORD_ONLY else f"{place}"
+        default = "" if found.default is found.empty else f"={found.default!r}"
+        yield f"{name}({where}: {'**' * (found.kind == found.VAR_KEYWORD)}{key}{default})"
+
+
+def fields(kind):
+    names = (field.name for field in dataclasses.fields(kind))
+    return [f"{kind.__name__}.{name}" for name in names if not name.startswith("_")]
+
+
+def python():
+    for name, thing in public_names():
+        if thing is cpi_jax.Stop:
+            yield from (f"{name}.{code.name} = {code.value}" for code in thing)
+        elif thing.__name__ in RESULTS.split():
+            yield from [name, *fields(thing)]
+        elif thing in (cpi_jax.InputError, cpi_jax.TabularMDP, cpi_jax.Policy):
+            yield name
+        else:
+            yield from parameters(name, thing)
+    for kind in NESTED:
+        yield from fields(kind)
+    for kind, members in MEMBERS.items():
+        for member in members.split():
+            name = f"{kind.__name__}.{member}"
+            found = (
+                None
+                if member in getattr(kind, "__dataclass_fields__", ())
+                else getattr(kind, member)
+            )
+            yield from parameters(name, found) if inspect.isfunction(found) else [name]
+
+
+def command():
+    for name, found in typer.main.get_command(app).commands.items():
+        for option in found.params:
+            default = "" if option.default in (None, False) else f" = {option.default}"
+            yield f"cpi-jax {name} {' '.join(option.opts)}{default}"
+    tables = {"method": METHODS, "chooser": CHOOSERS, "model": BUILT_IN, "spec key": spec.KEYS}
+    yield from (f"{kind} {name}" for kind, names in tables.items() for name in names)
+
+
+def paths(value, prefix):
+    if isinstance(value, list) and value:
+        yield from paths(value[0], prefix)
+    for key, item in value.items() if isinstance(value, dict) else ():
+        yield f"{prefix}.{key}"
+        yield from paths(item, f"{prefix}.{key}") if key != "settings" else ()
+
+
+def outputs():
+    chain, sweep = cpi_jax.catalog.chain(3), cpi_jax.Sweep(SAVED / "sweep")
+    exact = cpi_jax.solve(chain, cpi_jax.Exact(horizon=2))
+    for result in (exact, load_saved("table"), load_saved("simulator")):
+        yield from paths(result.to_dict(), "solve --json ")
+    evaluation = cpi_jax.evaluate(chain, exact.policy, baseline="uniform")
+    yield from paths(evaluation.to_dict(), "evaluate --json ")
+    columns = {
+        "results.csv": (*folder.LEADING_AXES, "seed", *folder.MEASURES),
+        "curves.csv": ("run_id", *folder.CURVE_COLUMNS),
+        "summary": sweep.summary(),
+        "improvements": sweep.improvements(),
+    }
+    yield from (f"{table} {name}" for table, names in columns.items() for name in names)
+
+
+@functools.cache
+def surface():
+    return sorted({*python(), *command(), *outputs()})
+
+
+def test_nothing_that_was_public_has_gone_or_changed():
+    assert set(SNAPSHOT.read_text().splitlines()) - set(surface()) == set()
+
+
+def test_whatever_is_public_is_in_the_snapshot():
+    assert set(surface()) - set(SNAPSHOT.read_text().splitlines()) == set()
+
+
+def test_the_reference_names_everything_that_is_public():
+    words = set(re.findall(r"[\w-]+", REFERENCE.read_text(encoding="utf-8")))
+    names = {name.rpartition(".")[2] for name, _ in public_names() if ".theory." not in name}
+    flags = set(re.findall(r"--[\w-]+", " ".join(command())))
+    assert names | flags | set(" ".join(MEMBERS.values()).split()) <= words
+
+
+if __name__ == "__main__":
+    SNAPSHOT.write_text("\n".join([*surface(), ""]))

@@ -1,0 +1,114 @@
+"""`saved/v1` was written in format version 1. Every later release must open it, as it is."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import cpi_jax
+from cpi_jax import InputError
+from tests.support import SAVED, awkward_table, load_saved, on_walk_table, walk_table
+
+CHAIN = cpi_jax.catalog.chain(10, discount=0.9)
+SPEC = {"model": "chain:n=4", "budget": 1e5, "seeds": 2, "methods": {"cpi": {}, "exact": {}}}
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return shutil.copytree(SAVED, tmp_path / "copy")
+
+
+@pytest.mark.parametrize("name", ["table", "simulator"])
+def test_a_run_opens_whole(name):
+    written = json.loads((SAVED / name / "run.json").read_text())["result"]
+    result = load_saved(name)
+    assert written.items() <= result.to_dict().items()
+    assert len(result.history) == result.certificate.updates > 0
+    assert set(cpi_jax.plot(SAVED / name)) == {"returns", "step_sizes", "gains", "occupancy"}
+
+
+def test_a_saved_table_still_earns_what_was_reported():
+    table, result = awkward_table(), load_saved("table")
+    for policy in (result.policy, cpi_jax.read_policy(SAVED / "table" / "policy.csv", table)):
+        assert cpi_jax.evaluate(table, policy).start_return == pytest.approx(result.start_return)
+
+
+@pytest.mark.parametrize("name", ["simulator", "softmax"])
+def test_saved_rules_and_networks_still_act_as_they_did(name):
+    result = load_saved(name)
+    policy = on_walk_table(result.policy)
+    np.testing.assert_allclose(policy, np.loadtxt(SAVED / f"{name}.txt"), atol=1e-6)
+    low, high = result.start_return_interval
+    assert low <= cpi_jax.evaluate(walk_table(), policy).start_return <= high
+
+
+@pytest.mark.parametrize("name", ["model.csv", "model.npz"])
+def test_an_exported_model_opens_whole(name):
+    table, written = cpi_jax.read_model(SAVED / name), awkward_table()
+    assert (table.states, table.actions, table.discount) == (written.states, written.actions, 0.8)
+    ours, theirs = (cpi_jax.solve(each, cpi_jax.Exact()).to_dict() for each in (table, written))
+    assert ours == theirs
+
+
+def resume(folder, **options):
+    algorithm, checkpoint = cpi_jax.CPI(epsilon=0.01), folder / "checkpoint.npz"
+    return cpi_jax.solve(CHAIN, algorithm, budget=1e6, checkpoint=checkpoint, **options)
+
+
+def test_a_checkpoint_resumes(copy):
+    rounds = []
+    result = resume(copy, progress=lambda *now: rounds.append(now))
+    assert (result.stop_reason, len(result.history)) == ("converged", 1)
+    assert rounds[0][0] > result.history[0].simulator_steps  # That round was not made again.
+    assert 0 < result.certificate.gain_at_least <= result.restart_gain
+
+
+@pytest.mark.filterwarnings("ignore:This sweep was begun with other versions")
+def test_a_sweep_opens_whole_and_is_extended(copy):
+    before, made = cpi_jax.Sweep(copy / "sweep"), []
+    assert before.manifest["spec"] == SPEC
+    assert before.summary()["score"].tolist() == pytest.approx([1, 1])
+    assert len(before.curves) == 4
+    for row in before.results.itertuples():
+        assert before.load(row.run_id).start_return == pytest.approx(100 * 0.99**3)
+
+    wider = SPEC | {"methods": SPEC["methods"] | {"again": {"method": "exact"}}}
+    after = cpi_jax.sweep(wider, copy / "sweep", progress=lambda done, _: made.append(done))
+    assert made == [5, 6]
+    assert after.results[:4][before.results.columns].equals(before.results)
+
+
+def rewrite_record(path, change):
+    with np.load(path) as archive:
+        arrays = dict(archive)
+    np.savez(path, **arrays | {"record": change(str(arrays["record"]))})
+
+
+OPENERS = {
+    "table/run.json": lambda folder: cpi_jax.load(folder / "table"),
+    "sweep/manifest.json": lambda folder: cpi_jax.Sweep(folder / "sweep"),
+    "sweep/plan.json": lambda folder: cpi_jax.sweep(SPEC, folder / "sweep"),
+    "model.npz": lambda folder: cpi_jax.read_model(folder / "model.npz"),
+    "checkpoint.npz": resume,
+}
+
+
+@pytest.mark.parametrize("name", OPENERS)
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (lambda text: json.dumps(json.loads(text) | {"version": 2}), "Upgrade"),
+        (lambda text: text[:-9], "damaged"),
+    ],
+    ids=["newer", "damaged"],
+)
+def test_a_newer_or_damaged_file_is_refused_and_left_alone(copy, name, change, complaint):
+    if (path := copy / name).suffix == ".npz":
+        rewrite_record(path, change)
+    else:
+        path.write_text(change(path.read_text()))
+    content = path.read_bytes()
+    with pytest.raises(InputError, match=complaint):
+        OPENERS[name](copy)
+    assert path.read_bytes() == content
