@@ -9,6 +9,7 @@ from ._src.algorithms.driver import Run as Run
 from ._src.algorithms.driver import run as run
 from ._src.algorithms.interface import Stop as Stop
 from ._src.base.errors import InputError as InputError
+from ._src.base.pytree import static as static
 from ._src.formats.arrays import from_arrays as from_arrays
 from ._src.formats.gymnax_envs import from_gymnax as from_gymnax
 from ._src.formats.models import read_model as read_model

@@ -13,7 +13,8 @@ import pandas as pd
 
 import cpi_jax
 from cpi_jax._src.algorithms import driver
-from cpi_jax._src.runs.compiled import Program, key_of
+from cpi_jax._src.base.noise import key_of
+from cpi_jax._src.runs.compiled import Program
 
 
 def garnets(models, seeds, budget, methods="[methods.cpi]"):

@@ -14,6 +14,7 @@ from cpi_jax._src.algorithms.mixing import conservative_step
 from cpi_jax._src.base.count import Count
 from cpi_jax._src.confidence import Evidence
 from cpi_jax._src.policies.coerce import as_policy
+from cpi_jax._src.runs.checkpoint import Checkpoint
 from cpi_jax._src.sampling import samples
 from cpi_jax._src.sampling.meter import Meter
 from experiments import audit, mistakes
@@ -162,7 +163,7 @@ def test_a_reward_is_that_of_its_outcome_and_not_the_mean():
 
 def test_ending_an_episode_earns_nothing_more_whatever_the_sign_of_rewards():
     table = cpi_jax.tabular(0, [0, 1], 0, 1.0, [-1.0, -0.5], [False, True], discount=0.9)
-    found = estimate.gain(table, [[0, 1]], [[1, 0]], KEY)
+    found = estimate.gain(table, [[0, 1]], KEY, baseline=[[1, 0]])
     assert 9 < found.low <= 9.5 <= found.high
 
 
@@ -208,7 +209,7 @@ def test_a_policy_that_is_only_weighed_may_not_take_a_forbidden_action():
 
 def test_code_whose_globals_have_changed_is_compiled_again():
     world = {"pay": 1.0, "action": 1, "scale": np.ones(3)}
-    problem = walk(step=lambda key, state, action: (state, world["pay"] * action, True))
+    problem = walk(step=jax.jit(lambda key, state, action: (state, world["pay"] * action, True)))
     network = cpi_jax.Linear(features=lambda state: world["scale"] * state["position"])
 
     def rule(state):
@@ -230,6 +231,20 @@ def test_code_whose_globals_have_changed_is_compiled_again():
     assert stamp() == before
     world["scale"] = np.arange(3.0)
     assert stamp() != before
+
+
+def test_a_checkpoint_is_refused_once_the_features_of_its_networks_have_changed(tmp_path):
+    def checkpoint(sign):
+        network = cpi_jax.Linear(features=lambda state: sign * state["position"])
+        algorithm, first = cpi_jax.methods.PG(network=network), as_policy(walk(), None)
+        problem = stamped_for(walk(), algorithm, first)
+        return Checkpoint(tmp_path / "kept.npz", problem, algorithm, first, 0, 1)
+
+    run = cpi_jax.Run(jnp.ones(2), jnp.int32(0), None, None)
+    checkpoint(1).write(run, [])
+    assert checkpoint(1).restored(run)[0].state.tolist() == [1, 1]
+    with pytest.raises(InputError, match="your code"):
+        checkpoint(-1).restored(run)
 
 
 @pytest.mark.parametrize("mistake", mistakes.MISTAKES.values(), ids=mistakes.MISTAKES)

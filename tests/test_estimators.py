@@ -27,7 +27,7 @@ def test_returns_and_gains(distribution):
     options = {"rollouts": 100_000, "distribution": distribution}
     ours, best = (getattr(exact.analyse(TABLE, p), f"{distribution}_return") for p in (None, BEST))
     assert_close(estimate.returns(TABLE, None, KEY, **options), ours, 0.06)
-    assert_close(estimate.gain(TABLE, BEST, None, KEY, **options), best - ours, 0.08)
+    assert_close(estimate.gain(TABLE, BEST, KEY, baseline=None, **options), best - ours, 0.08)
 
 
 @pytest.mark.parametrize("state", range(3))

@@ -75,6 +75,9 @@ def test_exact_step_rules_improve_at_every_step_and_reach_the_optimum(kind):
 
 def test_a_step_size_out_of_range_is_refused():
     class Overshoot(methods.StepRule):
+        max_updates: int = 3
+        mood: str = cpi_jax.static(default="bold")
+
         def step_size(self, problem, policy, greedy):
             return 1.5
 

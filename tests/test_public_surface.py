@@ -3,10 +3,14 @@
 After adding something, rewrite the file with `python -m tests.test_public_surface`.
 """
 
+import contextlib
 import dataclasses
 import functools
 import inspect
+import io
+import json
 import re
+import tempfile
 from pathlib import Path
 
 import typer.main
@@ -14,9 +18,10 @@ import typer.main
 import cpi_jax
 from cpi_jax._src.algorithms.driver import History
 from cpi_jax._src.algorithms.interface import Claims
-from cpi_jax._src.cli.main import app
+from cpi_jax._src.cli.main import app, main
 from cpi_jax._src.names.methods import CHOOSERS, METHODS
 from cpi_jax._src.names.models import BUILT_IN
+from cpi_jax._src.policies.schedule import Schedule
 from cpi_jax._src.runs.result import Update
 from cpi_jax._src.sampling.meter import Meter
 from cpi_jax._src.sampling.samples import Examples
@@ -43,6 +48,7 @@ MEMBERS = {
     cpi_jax.methods.Algorithm: "name init first_state step claims",
     cpi_jax.methods.StepRule: "step_size",
     Meter: "split left",
+    Schedule: "actions",
 }
 
 
@@ -109,7 +115,19 @@ def paths(value, prefix):
         yield from paths(item, f"{prefix}.{key}") if key != "settings" else ()
 
 
+def printed(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.suppress(SystemExit):
+        main([*arguments, "--json"])
+    return json.loads(out.getvalue())
+
+
 def outputs():
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(file := f"{scratch}/spec.toml").write_text('model = "chain"\nmethods = ["exact"]')
+        yield from paths(printed("sweep", file, "--out", scratch), "sweep --json ")
+        yield from paths(printed("sweep", file, "--dry-run"), "sweep --dry-run --json ")
+    yield from (f"list --json .{key}" for key in printed("list"))
+    yield from paths(printed("solve", "chain", "--method", "exact")["settings"], "settings ")
     chain, sweep = cpi_jax.catalog.chain(3), cpi_jax.Sweep(SAVED / "sweep")
     exact = cpi_jax.solve(chain, cpi_jax.Exact(horizon=2))
     for result in (exact, load_saved("table"), load_saved("simulator")):

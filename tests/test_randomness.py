@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.noise import WORLD, Noise, happens, split
-from cpi_jax._src.policies.policy import draw_from, row_sampler
+from cpi_jax._src.policies.draws import draw_from, row_sampler
 from cpi_jax._src.problem.alias import build_alias, build_single_alias, padded_widths
 
 FIRST_KEY = split(jax.random.key(0))[0]

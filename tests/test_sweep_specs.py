@@ -1,5 +1,6 @@
 import collections
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -95,3 +96,9 @@ def test_the_comparison_takes_the_best_setting_and_counts_a_failure_as_worst():
     )
     options = {"chooser": {"name": "x", "rate": [1, 2, 3]}}
     assert comparison.best_setting(options, runs) == {"chooser": {"name": "x", "rate": 2}}
+
+
+def test_arrays_among_the_options_tell_runs_apart():
+    choosers = [cpi_jax.choosers.ExactGreedy(basis=np.eye(4)[:, n : n + 2]) for n in (0, 1)]
+    spec = {"model": "chain:n=4", "methods": {"api": {"chooser": choosers}}}
+    assert cpi_jax.plan_sweep(spec).runs == 2

@@ -11,7 +11,7 @@ from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.pytree import Pytree, i32
 from cpi_jax._src.policies.coerce import PolicyLike, is_plain_table
 from cpi_jax._src.policies.policy import Policy
-from cpi_jax._src.policies.stamp import stamped
+from cpi_jax._src.policies.stamp import by_stamp, stamped
 from cpi_jax._src.problem.mdp import MDP
 
 
@@ -30,7 +30,8 @@ class Run(Pytree):
     Attributes:
         state: the algorithm's own state.
         updates: how many entries of `history` are filled.
-        certificate: `delta`, `gain_at_least` and `first_order_gain_at_most`, or None.
+        certificate: `delta`, `gain_at_least`, `first_order_gain_at_most` and `start_loss_at_most`,
+            or None.
     """
 
     state: AlgorithmState
@@ -73,13 +74,14 @@ def check_algorithm(algorithm: Any) -> None:
 
 def stamped_for(problem: MDP, algorithm: Algorithm, first: Policy) -> MDP:
     """`problem`, stamped with all the code that a run's claims are about."""
-    if is_plain_table(problem):  # Whatever is proposed is stored, and tested, as a table.
+    if is_plain_table(problem):  # What is certified there is stored as a table.
         return problem
     key = jax.eval_shape(jax.random.key, 0)
     stored = jax.eval_shape(begin, problem, algorithm, first, key, Count.of(1)).policy
     return stamped(problem, first, stored)
 
 
+@by_stamp
 def begin(problem: MDP, algorithm: Algorithm, policy: Policy, key: jax.Array, budget: Count) -> Run:
     state = algorithm.init(problem, key, budget=budget, init=policy)
     zeros = jnp.zeros(algorithm.max_updates, jnp.int32)
@@ -88,6 +90,7 @@ def begin(problem: MDP, algorithm: Algorithm, policy: Policy, key: jax.Array, bu
     return Run(state, i32(0), history, algorithm.claims(state))
 
 
+@by_stamp
 def advance(problem: MDP, algorithm: Algorithm, now: Run) -> Run:
     """One step of the algorithm, with its update recorded."""
     state, info = algorithm.step(problem, now.state)

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 
 from cpi_jax._src import theory
 from cpi_jax._src.algorithms.choosers.chooser import Chooser
+from cpi_jax._src.algorithms.choosers.learned import Learned
 from cpi_jax._src.algorithms.choosers.oracle import ExactGreedy
+from cpi_jax._src.algorithms.choosers.pooled import Pooled
 from cpi_jax._src.algorithms.interface import Claims, Info, Stop, stop_reason
 from cpi_jax._src.algorithms.mixing import CertifyingAlgorithm, conservative_step
 from cpi_jax._src.base.count import Count
@@ -65,6 +67,8 @@ class PaperCPI(CertifyingAlgorithm, kw_only=True):
         if self.epsilon is None and self.tolerance is None:
             vars(self)["epsilon"] = 0.01
         super().__post_init__()
+        if self.exact and isinstance(self.chooser, Pooled | Learned):
+            raise InputError("The exact mode takes no samples, so it needs the exact chooser.")
 
     def default_chooser(self, problem: MDP) -> Chooser:
         return ExactGreedy() if self.exact else super().default_chooser(problem)

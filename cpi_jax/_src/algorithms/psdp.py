@@ -9,7 +9,7 @@ from cpi_jax._src.algorithms.choosers.oracle import ExactGreedy
 from cpi_jax._src.algorithms.interface import Algorithm, Info, Stop, stop_reason
 from cpi_jax._src.algorithms.mixing import vetted
 from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.base.pytree import f32, i32, select, static
+from cpi_jax._src.base.pytree import f32, i32, select
 from cpi_jax._src.exact.analysis import analyse, backup, transition_matrix
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.policies.table import TablePolicy, tabulate
@@ -43,7 +43,6 @@ class PSDP(Algorithm, kw_only=True):
 
     name: ClassVar[str] = "psdp"
     chooser: ExactGreedy = ExactGreedy()
-    max_updates: int = static(default=256)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -89,7 +89,10 @@ class FixedStep(StepRule, kw_only=True):
 
 
 class API(StepRule, kw_only=True):
-    """Approximate policy iteration: a full step to a policy that is greedy under μ."""
+    """Approximate policy iteration: a full step to a policy that is greedy under μ.
+
+    That is what defines it, so its chooser's `restart_share` is always taken as 1.
+    """
 
     name: ClassVar[str] = "api"
     capacity: int = static(default=2)  # One holds the policy, so that there is always room.

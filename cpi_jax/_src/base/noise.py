@@ -14,6 +14,8 @@ import jax.extend.random
 import jax.numpy as jnp
 import numpy as np
 
+from cpi_jax._src.base.errors import check_count
+
 T = TypeVar("T")
 Seed = tuple[jax.Array, jax.Array]
 
@@ -58,6 +60,15 @@ class Noise(NamedTuple):
             return function(jax.random.wrap_key_data(words, impl=HASHED), *arguments)
         except (NotImplementedError, TypeError, ValueError):  # As from `jax.random.poisson`.
             return function(jax.random.wrap_key_data(words, impl="threefry2x32"), *arguments)
+
+
+def key_of(seed: Any) -> jax.Array:
+    """The key for a seed, with all of its 64 bits whatever JAX's mode."""
+    return jax.random.wrap_key_data(words_of(seed), impl="threefry2x32")
+
+
+def words_of(seed: Any) -> Any:
+    return np.array(divmod(check_count("seed", seed, 0, 2**64 - 1), 2**32), np.uint32)
 
 
 def split(key: jax.Array, count: int = 2) -> jax.Array:

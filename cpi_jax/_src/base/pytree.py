@@ -17,7 +17,10 @@ Scalar = float | jax.Array
 
 
 def static(**options: Any) -> Any:
-    """Mark a field as part of the compiled program rather than as traced data."""
+    """Mark an option as part of the compiled program, as a size or text must be, and not traced.
+
+    It takes the arguments of `dataclasses.field`.
+    """
     return dataclasses.field(metadata={"static": True}, **options)
 
 
@@ -33,8 +36,14 @@ class Pytree:
         own_init = "__init__" in vars(cls)
         dataclasses.dataclass(frozen=True, eq=False, kw_only=kw_only, init=not own_init)(cls)
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
-        fixed = [field.name for field in fields if field.metadata.get("static")]
-        traced = [field.name for field in fields if not field.metadata.get("static")]
+        marked = {  # A field stays static when a subclass gives it another default.
+            name
+            for kind in cls.__mro__
+            for name, field in getattr(kind, "__dataclass_fields__", {}).items()
+            if field.metadata.get("static")
+        }
+        fixed = [field.name for field in fields if field.name in marked]
+        traced = [field.name for field in fields if field.name not in marked]
 
         def flatten(node: Pytree) -> tuple[list[Any], tuple[Any, ...]]:
             children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in traced]

@@ -90,6 +90,7 @@ def solve(
     options = {name: value for name, value in flags.items() if value is not None}
     for name in sorted(options.keys() - methods.defaults_of(methods.method_class(method)).keys()):
         raise InputError(f"--{name.replace('_', '-')} does not apply to --method {method}.")
+    _check_code(code, init)
     with working():
         algorithm = methods.named_method(method, options)
         steps = None if budget is None else check_count("--budget", budget, 1, 10**18)
@@ -111,7 +112,7 @@ def solve(
                 checkpoint=checkpoint,
                 progress=progress,
             )
-        result.settings.update(model=model, restart=restart, start=start, init=init or "uniform")
+        result.settings.update(models.names_given(model, restart, start, init))
         text = f"{report.describe_model(model, problem)}\n{report.describe_result(result)}"
     try:
         if out and checkpoint:
@@ -146,6 +147,7 @@ def evaluate(
     from cpi_jax._src.names import models, policies
     from cpi_jax._src.runs import evaluate as evaluating
 
+    _check_code(code, policy, baseline)
     with working():
         problem = models.with_starts(models.named_model(model).at(discount), start, restart)
         found = evaluating.evaluate(
@@ -161,3 +163,8 @@ def evaluate(
         )
     text = f"{report.describe_model(model, problem)}\n\n{report.describe_evaluation(found)}"
     print(json.dumps(found.to_dict(), allow_nan=False) if as_json else text)
+
+
+def _check_code(code: list[str] | None, *policies: str | None) -> None:
+    if code and not any(name and Path(name).is_dir() for name in policies):
+        raise InputError("--code is for a policy that is a saved run's folder, and none is given.")

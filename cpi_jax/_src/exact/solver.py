@@ -30,7 +30,7 @@ class Optimum:
         error_bound: `values`, and the policy's own values, are within this of the optimal ones.
         converged: whether `error_bound` is within the tolerance.
         iterations: the number of policy improvements.
-        schedule: with a horizon, the policy for every step.
+        schedule: with a horizon, the policy for every step. Its `actions` are `[steps, states]`.
     """
 
     policy: np.ndarray

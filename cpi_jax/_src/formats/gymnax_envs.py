@@ -46,21 +46,21 @@ _CLASSIC_CONTROL = {
 
 
 def from_gymnax(
-    name: str, *, discount: float, reward_range: tuple[float, float] | None = None, **params: Any
+    name: str, *, discount: float, reward_range: tuple[float, float] | None = None, **options: Any
 ) -> Problem:
-    """A gymnax environment without its time limit. `params` replace its default parameters.
+    """A gymnax environment without its time limit. `options` replace its default parameters.
 
     MountainCar, CartPole and Acrobot have known reward ranges, and restart uniformly in a wide
     box of states. Any other needs `reward_range`, and restarts where it starts; see
     `visited_restarts` for wider ones. A state is the pair (gymnax state, observation).
     """
     gymnax = import_extra("gymnax")
-    for option, value in params.items():
+    for option, value in options.items():
         if isinstance(value, str):
             raise InputError(f"The parameter {option} must be a number, not {value!r}.")
     try:
         env, settings = gymnax.make(name)
-        settings = settings.replace(**params)
+        settings = settings.replace(**options)
     except (TypeError, ValueError, OSError) as error:
         raise InputError(f"gymnax cannot make {name!r}: {error}") from error
     actions = env.action_space(settings)

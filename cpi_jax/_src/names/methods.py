@@ -50,7 +50,7 @@ def named_method(method: Any, options: Mapping[str, Any]) -> Algorithm | Exact:
 
 
 def defaults_of(kind: Any) -> dict[str, Any]:
-    return {field.name: field.default for field in dataclasses.fields(kind)}
+    return {field.name: field.default for field in dataclasses.fields(kind) if field.init}
 
 
 def _with_options(kind: Any, name: str, options: dict[str, Any]) -> Any:

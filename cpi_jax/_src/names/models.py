@@ -108,6 +108,11 @@ def with_starts(
     return table.with_distributions(restart=weights).with_restart(0.0)
 
 
+def names_given(model: str, restart: Any, start: str | None, init: str | None) -> dict[str, Any]:
+    """What a result's settings record of how its problem was named."""
+    return {"model": model, "restart": restart, "start": start, "init": init or "uniform"}
+
+
 def locate(name: str, folder: Path | None) -> str:
     """A file's name, or FILE.py:FUNCTION, as found in `folder` if it is there."""
     file = name.rpartition(":")[0] if ".py:" in name else name

@@ -12,7 +12,7 @@ from cpi_jax._src.runs.storage import MANIFEST, load_without_policy
 from cpi_jax._src.sweeps.results import Sweep
 
 
-def plot(found: Result | Sweep | str | os.PathLike[str]) -> dict[str, Figure]:
+def plot(found: Result | Sweep | str | os.PathLike[str], /) -> dict[str, Figure]:
     """The figures that apply to a result, a sweep or the folder of either, by name.
 
     For a run: "returns", "step_sizes", "gains" and "occupancy". For a sweep: "scores", "problems",

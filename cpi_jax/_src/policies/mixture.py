@@ -10,7 +10,8 @@ from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.kernels import hinting
 from cpi_jax._src.base.noise import COMPONENT, Noise
 from cpi_jax._src.base.pytree import f32, i32, take
-from cpi_jax._src.policies.policy import Improvable, Policy, Sampler, component, row_sampler
+from cpi_jax._src.policies.draws import row_sampler
+from cpi_jax._src.policies.policy import Improvable, Policy, Sampler, component
 from cpi_jax._src.problem.mdp import View
 
 MAX_DEPTH = 200  # Each level of nesting needs a noise slot of its own.

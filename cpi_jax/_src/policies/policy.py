@@ -8,14 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.base.kernels import gather
 from cpi_jax._src.base.noise import Noise, happens, scramble
-from cpi_jax._src.base.pytree import Pytree, i32, is_traced, take, without_key_type
-from cpi_jax._src.problem.mdp import NO_ACTION, View
+from cpi_jax._src.base.pytree import Pytree, is_traced, take, without_key_type
+from cpi_jax._src.policies.draws import draw_from
+from cpi_jax._src.problem.mdp import View
 
 Sampler = Callable[[Noise, View], jax.Array]
-
-SCALE = 2**30
 
 
 class Policy(Pytree, abc.ABC):
@@ -94,38 +92,6 @@ class Blend(Policy):
         return lambda noise, view: jnp.where(
             happens(noise.coin, self.alpha), newcomer(noise, view), base(noise, view)
         )
-
-
-def cumulative_shares(probabilities: jax.Array) -> jax.Array:
-    """Running sums along the last axis, as integers that end at exactly `SCALE`.
-
-    In integers an entry of probability 0 keeps a share of exactly 0, however sums are ordered.
-    """
-    shares = i32(jnp.round(probabilities / probabilities.sum(-1, keepdims=True) * SCALE))
-    largest = jnp.arange(shares.shape[-1]) == shares.argmax(-1)[..., None]
-    return i32(jnp.cumsum(shares + largest * (SCALE - shares.sum(-1, keepdims=True)), axis=-1))
-
-
-def draw_from(probabilities: jax.Array, word: jax.Array) -> jax.Array:
-    """One draw by inversion, or `NO_ACTION` if the probabilities are not usable."""
-    drawn = (cumulative_shares(probabilities) <= i32(word >> 2)).sum()
-    return i32(jnp.where(probabilities.sum() > 0, drawn, NO_ACTION))
-
-
-def row_sampler(table: jax.Array) -> Callable[[jax.Array, jax.Array], jax.Array]:
-    """`(row, word) -> column`: the same draw as `draw_from`, by bisection in a prepared table."""
-    levels = (table.shape[1] - 1).bit_length()
-    padding = (0, 0), (0, 2**levels - table.shape[1])
-    bounds = jnp.pad(cumulative_shares(table), padding, constant_values=SCALE).ravel()
-
-    def draw(row: jax.Array, word: jax.Array) -> jax.Array:
-        position, point = row << levels, i32(word >> 2)
-        for level in reversed(range(levels)):
-            beyond = gather(bounds, position + (2**level - 1)) <= point
-            position += i32(beyond) << level
-        return position - (row << levels)
-
-    return draw
 
 
 def fingerprint(policy: Policy, view: View) -> jax.Array:

@@ -4,9 +4,12 @@ JAX knows a function by its identity. If `step` reads a global that has since ch
 program would certify a policy for the simulator of before.
 """
 
+import functools
 import hashlib
 import re
-from typing import Any, TypeVar
+import uuid
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -19,6 +22,10 @@ from cpi_jax._src.policies.table import needs_only_gathers
 from cpi_jax._src.problem.mdp import MDP
 
 P = TypeVar("P", bound=MDP)
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Part of the key of JAX's tracing caches, so that it reaches under a user's own `jit` or `cond`.
+_edition: Any = jax.make_user_context("")
 
 
 def stamped(problem: P, *policies: Policy) -> P:
@@ -26,6 +33,17 @@ def stamped(problem: P, *policies: Policy) -> P:
     if needs_only_gathers(problem, *policies):
         return problem
     return problem._replace(stamp=hash_of_code(problem, *policies))
+
+
+def by_stamp(function: F) -> F:
+    """`function(problem, …)`, which then reuses nothing that was traced for another stamp."""
+
+    @functools.wraps(function)
+    def traced(problem: MDP, *arguments: Any, **options: Any) -> Any:
+        with _edition(problem.stamp):
+            return function(problem, *arguments, **options)
+
+    return cast(F, traced)
 
 
 def hash_of_code(problem: MDP, *policies: Policy) -> str:
@@ -39,7 +57,9 @@ def hash_of_code(problem: MDP, *policies: Policy) -> str:
 
     # The same values may come as Python numbers, NumPy arrays or tracers, and must trace alike.
     shapes = jax.tree.map(_shape_of, (problem, policies))
-    traced = jax.make_jaxpr(everything)(*shapes, jax.eval_shape(jax.random.key, 0), np.int32(0))
+    key = jax.eval_shape(jax.random.key, 0)
+    with _edition(uuid.uuid4().hex):
+        traced = jax.make_jaxpr(everything)(*shapes, key, np.int32(0))
     digest = hashlib.sha256(re.sub(r" at 0x\w+| at \S+:\d+", "", str(traced)).encode())
     for constant in constants_of(traced):
         if not is_traced(constant):

@@ -12,8 +12,6 @@ import numpy as np
 from cpi_jax._src.base.kernels import gather
 from cpi_jax._src.base.pytree import Pytree, i32, static
 
-MAX_CELLS = 2**27  # A row's offset shares its word with five bits of shift.
-
 
 class AliasTable(Pytree):
     """`rows` has each row's offset and shift, or is None if all rows have one `shift`."""

@@ -13,7 +13,7 @@ from cpi_jax._src.problem.graphs import reaching
 from cpi_jax._src.problem.simulator import MAX_MAGNITUDE
 from cpi_jax._src.problem.table import NEGLIGIBLE, Label, Labels, TabularMDP, state_distribution
 
-MAX_OUTCOMES = 60_000_000
+MAX_OUTCOMES = 60_000_000  # Even with padding, an alias table's offsets must fit 27 bits.
 MAX_PAIRS = 100_000_000
 SUM_TOLERANCE = 1e-3  # Room for probabilities typed with four digits.
 FLOAT32_ROUNDING = 1e-6

@@ -20,8 +20,7 @@ from cpi_jax._src.formats.files import make_folder, write_atomically
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.runs.compiled import placed
-from cpi_jax._src.runs.identity import digest_of, same_digest, traced_alike
-from cpi_jax._src.runs.report import settings_of
+from cpi_jax._src.runs.identity import digest_of, same_digest, settings_of, tracer
 
 VERSION = 1
 LEAST_INTERVAL = 1.0  # Seconds between writes.
@@ -41,7 +40,7 @@ class Checkpoint:
         self._path = Path(path)
         make_folder(self._path.parent)
         self._settings = {"seed": int(seed), "budget": budget} | settings_of(problem, algorithm)
-        self._digest = digest_of(problem, first)
+        self._digest, self._stamp = digest_of(problem, first), problem.stamp
         self._due = time.monotonic()
 
     def restored(self, fresh: Run) -> tuple[Run, list[float]]:
@@ -69,6 +68,8 @@ class Checkpoint:
             "version": VERSION,
             "settings": self._settings,
             "digest": self._digest,
+            "stamp": self._stamp,
+            "traced_by": tracer(),
             "returns": returns[: int(run.updates)],
         }
         arrays: dict[str, Any] = jax.tree.map(without_key_type, _named(run))
@@ -81,17 +82,18 @@ class Checkpoint:
         if record["version"] != VERSION:
             raise InputError(f"{self._path} was written by a newer cpi-jax. Upgrade to resume it.")
         changed = [name for name, now in self._settings.items() if record["settings"][name] != now]
+        comparable = record["traced_by"] == tracer()
+        changed += ["piece of your code"] * (comparable and record["stamp"] != self._stamp)
         if changed or not same_digest(record["digest"], self._digest):
             raise InputError(
                 f"{self._path} belongs to an unfinished run with another "
                 f"{' and '.join(changed) or 'model or first policy'}. Repeat that run's command "
                 "to resume it, or choose another place."
             )
-        if not traced_alike(record["digest"], self._digest):
+        if self._stamp and not comparable:
             warnings.warn(
-                f"{self._path} was written under other versions, so only a few steps of the "
-                "simulator could be compared. If it has changed at all, start afresh: a "
-                "certificate would not hold.",
+                f"{self._path} was written under other versions, so your code could not be "
+                "compared in full. If it has changed, start afresh: no certificate would hold.",
                 stacklevel=1,
             )
 

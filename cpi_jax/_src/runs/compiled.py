@@ -5,10 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from cpi_jax._src.base.errors import check_count
 from cpi_jax._src.base.kernels import hinting
 from cpi_jax._src.runs import executables
 from cpi_jax._src.sampling.lanes import lane_mesh, on_devices
@@ -83,15 +81,6 @@ def placed(tree: Any) -> Any:
     if jax.default_backend() != "cpu" or len(devices) == 1:
         return jax.device_put(tree, devices[0])
     return jax.device_put(tree, NamedSharding(lane_mesh(devices), PartitionSpec()))
-
-
-def key_of(seed: Any) -> jax.Array:
-    """The key for a seed, with all of its 64 bits whatever JAX's mode."""
-    return jax.random.wrap_key_data(words_of(seed), impl="threefry2x32")
-
-
-def words_of(seed: Any) -> Any:
-    return np.array(divmod(check_count("seed", seed, 0, 2**64 - 1), 2**32), np.uint32)
 
 
 def _type_of(leaf: Any) -> tuple[Any, ...]:

@@ -5,21 +5,23 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from cpi_jax._src.base.noise import key_of
 from cpi_jax._src.exact import solver
 from cpi_jax._src.policies.coerce import PolicyLike, as_policy, as_table
 from cpi_jax._src.policies.policy import Policy, fingerprint
 from cpi_jax._src.policies.schedule import Schedule
-from cpi_jax._src.policies.stamp import stamped
+from cpi_jax._src.policies.stamp import by_stamp, stamped
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
-from cpi_jax._src.runs.compiled import compiled, key_of, placed
+from cpi_jax._src.runs.compiled import compiled, placed
 from cpi_jax._src.runs.result import Evaluation, in_units, objective_of
 from cpi_jax._src.sampling.estimators import (
     Estimate,
+    check_delta,
     check_horizon,
+    check_samples,
     checked,
     estimate_returns,
-    sizes,
 )
 from cpi_jax._src.sampling.meter import Meter
 
@@ -48,10 +50,8 @@ def evaluate(
         delta: the probability that any of the intervals misses.
     """
     policies = [policy] if baseline is None else [baseline, policy]
-    key, (count, delta) = (
-        key_of(seed),
-        sizes(DEFAULT_ROLLOUTS if rollouts is None else rollouts, delta),
-    )
+    key, delta = key_of(seed), check_delta(delta)
+    count = check_samples(DEFAULT_ROLLOUTS if rollouts is None else rollouts)
     if isinstance(problem, TabularMDP) and rollouts is None:
         return _exactly(problem, policies, horizon)
 
@@ -85,6 +85,7 @@ def _sources(problem: P) -> dict[str, P]:
     return {"start": problem.with_restart("start"), "restart": problem}
 
 
+@by_stamp
 def _sample(
     problem: MDP, policies: list[Policy], key: jax.Array, index: int, *settings: Any
 ) -> tuple[Estimate, Meter]:

@@ -11,7 +11,7 @@ from cpi_jax._src.policies.schedule import Schedule
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import require_table
 from cpi_jax._src.runs.evaluate import evaluate
-from cpi_jax._src.runs.report import settings_of
+from cpi_jax._src.runs.identity import settings_of
 from cpi_jax._src.runs.result import Result
 
 

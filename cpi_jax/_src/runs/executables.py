@@ -75,7 +75,7 @@ def _describe(node: Any) -> str | None:
     parts: list[Any]
     if node is None or isinstance(node, str | int | float):
         return repr(node)
-    if hasattr(node, "dtype"):
+    if isinstance(node, jax.Array | np.ndarray | np.generic):
         return "array"
     if isinstance(node, Labels):
         return repr((node.states, node.actions))

@@ -1,5 +1,6 @@
-"""Whether two problems, each with a first policy, are the same: for resuming on the right one."""
+"""What makes two runs the same (problem, first policy, settings), for resuming the right one."""
 
+import dataclasses
 import hashlib
 from importlib.metadata import version
 from typing import Any
@@ -11,15 +12,40 @@ import numpy as np
 from cpi_jax._src.base.pytree import f32, without_key_type
 from cpi_jax._src.policies.coerce import as_table
 from cpi_jax._src.policies.policy import Policy
-from cpi_jax._src.policies.stamp import hash_of_code
+from cpi_jax._src.policies.stamp import by_stamp, stamped
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
+from cpi_jax._src.runs.result import plain
 from cpi_jax._src.sampling.meter import Meter
 from cpi_jax._src.sampling.trajectories import Walkers, sample_trajectories
 
 Digest = dict[str, Any]
 
 LANES, LENGTH = 256, 8
+
+
+def settings_of(problem: MDP, algorithm: Any) -> dict[str, Any]:
+    return {
+        "discount": float(problem.discount),
+        "start_share": float(problem.start_share),
+        "algorithm": described(algorithm),
+    }
+
+
+def described(value: Any) -> Any:
+    """An algorithm, or one of its options, in JSON's types. Functions are named, arrays hashed."""
+    if callable(value):
+        return getattr(value, "__qualname__", type(value).__name__)
+    if dataclasses.is_dataclass(value):
+        options = {f.name: described(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        return {"type": type(value).__name__} | options
+    if isinstance(value, tuple | list):
+        return [described(item) for item in value]
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        array = np.asarray(without_key_type(value) if isinstance(value, jax.Array) else value)
+        digest = hashlib.sha256(array.tobytes()).hexdigest()[:16]
+        return f"array{list(array.shape)} {digest}" if array.ndim else plain(array)
+    return plain(value) if isinstance(value, str | int | float | None) else type(value).__name__
 
 
 def digest_of(problem: MDP, first: Policy) -> Digest:
@@ -30,19 +56,21 @@ def digest_of(problem: MDP, first: Policy) -> Digest:
     """
     if isinstance(problem, TabularMDP):
         return {"hash": _hash_table(problem, first)}
+    problem = stamped(problem, first)
     return {
-        "hash": _hash_programs(problem, first),
-        "traced_by": [jax.__version__, version("cpi-jax"), jax.enable_x64.value],
+        "hash": _hash_simulator(problem, first),
+        "traced_by": tracer(),
         "behaviour": np.asarray(_behaviour(problem, first), np.float64).tolist(),
     }
 
 
-def traced_alike(one: Digest, other: Digest) -> bool:
-    return one.get("traced_by") == other.get("traced_by")
+def tracer() -> list[Any]:
+    """What decides how code traces."""
+    return [jax.__version__, version("cpi-jax"), jax.enable_x64.value]
 
 
 def same_digest(one: Digest, other: Digest) -> bool:
-    if traced_alike(one, other):
+    if one.get("traced_by") == other.get("traced_by"):
         return one["hash"] == other["hash"]
     ours, theirs = (digest.get("behaviour", []) for digest in (one, other))
     return len(ours) == len(theirs) and np.allclose(ours, theirs, rtol=1e-4, atol=1e-6)
@@ -57,14 +85,15 @@ def _hash_table(table: TabularMDP, first: Policy) -> str:
     return digest.hexdigest()
 
 
-def _hash_programs(problem: MDP, first: Policy) -> str:
-    digest = hashlib.sha256(hash_of_code(problem, first).encode())
+def _hash_simulator(problem: MDP, first: Policy) -> str:
+    digest = hashlib.sha256(problem.stamp.encode())
     for array in jax.tree.leaves((problem, first)):
         digest.update(np.asarray(without_key_type(array)).tobytes())
     return digest.hexdigest()
 
 
 @jax.jit
+@by_stamp
 def _behaviour(problem: MDP, policy: Policy) -> jax.Array:
     meter = Meter.of(jax.random.key(0), LANES * LENGTH)
     walkers = Walkers.of(problem, LANES)

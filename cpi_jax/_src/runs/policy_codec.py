@@ -90,7 +90,8 @@ class Encoder:
 
     def _code(self, role: str, thing: Any) -> str:
         if id(thing) not in self._names:
-            name = role if role not in self.code else f"{role}_{len(self.code)}"
+            uses = sum(name.partition("_")[0] == role for name in self.code)
+            name = f"{role}_{uses + 1}" if uses else role
             self._names[id(thing)] = name
             self.code[name] = {"origin": _origin(thing), "sha256": _digest(thing)}
         return self._names[id(thing)]

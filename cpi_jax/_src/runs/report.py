@@ -1,6 +1,5 @@
 """From the arrays of a run to a `Result`."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
 from cpi_jax._src.runs.evaluate import evaluate
+from cpi_jax._src.runs.identity import settings_of
 from cpi_jax._src.runs.result import (
     Certificate,
     Evaluation,
@@ -20,7 +20,6 @@ from cpi_jax._src.runs.result import (
     Update,
     in_units,
     objective_of,
-    plain,
 )
 
 
@@ -65,28 +64,6 @@ def result_of(
         settings={"seed": int(seed), "budget": budget} | settings_of(problem, algorithm),
         warnings=_start_warnings(report),
     )
-
-
-def settings_of(problem: MDP, algorithm: Any) -> dict[str, Any]:
-    return {
-        "discount": float(problem.discount),
-        "start_share": float(problem.start_share),
-        "algorithm": described(algorithm),
-    }
-
-
-def described(value: Any) -> Any:
-    """An algorithm, or one of its options, in JSON's types. Functions and arrays are only named."""
-    if callable(value):
-        return getattr(value, "__qualname__", type(value).__name__)
-    if dataclasses.is_dataclass(value):
-        options = {f.name: described(getattr(value, f.name)) for f in dataclasses.fields(value)}
-        return {"type": type(value).__name__} | options
-    if isinstance(value, tuple):
-        return [described(item) for item in value]
-    is_number = getattr(value, "ndim", None) == 0 and value.dtype.kind in "biuf"
-    simple = is_number or isinstance(value, str | int | float | None)
-    return plain(value) if simple else type(value).__name__
 
 
 def _certificate(problem: MDP, run: Run) -> Certificate | None:

@@ -13,6 +13,7 @@ import numpy as np
 from cpi_jax._src.algorithms import driver
 from cpi_jax._src.algorithms.cpi import CPI
 from cpi_jax._src.algorithms.interface import Algorithm, Stop
+from cpi_jax._src.base.noise import key_of
 from cpi_jax._src.exact import solver
 from cpi_jax._src.policies.coerce import PolicyLike
 from cpi_jax._src.policies.policy import Policy
@@ -20,7 +21,7 @@ from cpi_jax._src.problem.faults import raise_for_faults
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
 from cpi_jax._src.runs.checkpoint import Checkpoint
-from cpi_jax._src.runs.compiled import compiled, key_of, placed
+from cpi_jax._src.runs.compiled import compiled, placed
 from cpi_jax._src.runs.diagnostics import diagnose, lacks_signal
 from cpi_jax._src.runs.evaluate import rough_return
 from cpi_jax._src.runs.exact import Exact, solve_exactly
@@ -47,7 +48,8 @@ def solve(
 
     Args:
         algorithm: default `CPI()`.
-        budget: the most simulator steps. Default: 1e9 on a table, else 5e7.
+        budget: the most simulator steps. Default: 1e9 on a table, else 5e7; for the policy
+            gradients 1e8 and 1e7.
         init: the first policy: a `Policy`, a function of the observation, or a states × actions
             table. Default: uniform.
         checkpoint: a file in which to keep the run's state. The same call then resumes from it,

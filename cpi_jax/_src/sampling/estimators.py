@@ -19,7 +19,7 @@ from cpi_jax._src.base.pytree import Pytree, Scalar, f32, i32, is_traced, select
 from cpi_jax._src.confidence import Evidence
 from cpi_jax._src.policies.coerce import PolicyLike, as_policy
 from cpi_jax._src.policies.policy import Policy
-from cpi_jax._src.policies.stamp import stamped
+from cpi_jax._src.policies.stamp import by_stamp, stamped
 from cpi_jax._src.problem.faults import raise_for_faults
 from cpi_jax._src.problem.mdp import MDP, State
 from cpi_jax._src.problem.table import TabularMDP
@@ -66,9 +66,9 @@ def returns(
 def gain(
     problem: MDP,
     policy: PolicyLike,
-    baseline: PolicyLike,
     key: jax.Array,
     *,
+    baseline: PolicyLike,
     rollouts: int = 10_000,
     distribution: str = "start",
     horizon: int | None = None,
@@ -116,14 +116,16 @@ def policy_advantage(
     """𝔸 = E A_π(s, a), for s from d_{π,μ} and a from `other`, in units of the return."""
     policy, other = as_policy(problem, policy), as_policy(problem, other)
     problem.require_discounting()
-    problem = stamped(problem, policy, other)
-    return checked(_policy_advantage(problem, policy, other, key, *sizes(samples, delta)))
+    problem, sizes = stamped(problem, policy, other), (check_samples(samples), check_delta(delta))
+    return checked(_policy_advantage(problem, policy, other, key, *sizes))
 
 
-def sizes(samples: Any, delta: Any) -> tuple[Any, Any]:
-    """A checked sample count and δ."""
-    samples = samples if is_traced(samples) else check_count("The number of samples", samples)
-    return samples, delta if is_traced(delta) else check_number("delta", delta, 0, 1, "()")
+def check_samples(samples: Any) -> Any:
+    return samples if is_traced(samples) else check_count("The number of samples", samples)
+
+
+def check_delta(delta: Any) -> Any:
+    return delta if is_traced(delta) else check_number("delta", delta, 0, 1, "()")
 
 
 def checked(outcome: tuple[Any, Meter]) -> Any:
@@ -158,6 +160,7 @@ def estimate_mean(
     return jax.tree.map(lambda part: jnp.where(meter.faults == 0, part, jnp.nan), estimate), meter
 
 
+@by_stamp
 def estimate_returns(
     problem: MDP,
     policies: list[Policy],
@@ -208,7 +211,7 @@ def _of_returns(
     policies = [as_policy(problem, policy) for policy in policies]
     if check_choice("distribution", distribution, ["start", "restart"]) == "start":
         problem = problem.with_restart("start")
-    rollouts, delta = sizes(rollouts, delta)
+    rollouts, delta = check_samples(rollouts), check_delta(delta)
     problem, horizon = stamped(problem, *policies), check_horizon(problem, horizon)
     return checked(_estimate_returns(problem, policies, key, rollouts, horizon, delta))
 
@@ -231,11 +234,12 @@ def _of_state(
         state = jax.tree.map(lambda a, b: jnp.asarray(b, a.dtype).reshape(a.shape), like, state)
     except (TypeError, ValueError) as error:
         raise InputError(f"That is not a state of this problem: {error}") from None
-    problem = stamped(problem, policy)
-    return checked(_action_values(problem, policy, state, key, *sizes(rollouts, delta), centred))
+    problem, sizes = stamped(problem, policy), (check_samples(rollouts), check_delta(delta))
+    return checked(_action_values(problem, policy, state, key, *sizes, centred))
 
 
 @functools.partial(jax.jit, static_argnames="centred")
+@by_stamp
 def _action_values(
     problem: MDP,
     policy: Policy,
@@ -263,6 +267,7 @@ def _action_values(
 
 
 @jax.jit
+@by_stamp
 def _policy_advantage(
     problem: MDP, policy: Policy, other: Policy, key: jax.Array, samples: Any, delta: Scalar
 ) -> tuple[Estimate, Meter]:

@@ -15,11 +15,11 @@ from cpi_jax._src.base.pytree import Pytree, Scalar, f32, i32, is_traced, take
 from cpi_jax._src.confidence import Evidence
 from cpi_jax._src.policies.coerce import PolicyLike, as_policy
 from cpi_jax._src.policies.policy import Policy
-from cpi_jax._src.policies.stamp import stamped
+from cpi_jax._src.policies.stamp import by_stamp, stamped
 from cpi_jax._src.problem.mdp import MDP, State
 from cpi_jax._src.problem.simulator import Problem
 from cpi_jax._src.problem.table import TabularMDP
-from cpi_jax._src.sampling.estimators import Estimate, checked, sizes
+from cpi_jax._src.sampling.estimators import Estimate, check_delta, check_samples, checked
 from cpi_jax._src.sampling.meter import Meter
 from cpi_jax._src.sampling.samples import BLOCK, States, occupancy_error, sample_states
 
@@ -41,7 +41,7 @@ class StateSample(Pytree):
         self, features: Callable[[State], Any], bounds: tuple[Any, Any], *, delta: float = 0.05
     ) -> Estimate:
         """E features(s), for features that always lie within `bounds`, a pair (low, high)."""
-        values, (_, delta) = f32(jax.vmap(features)(self.states)), sizes(1, delta)
+        values, delta = f32(jax.vmap(features)(self.states)), check_delta(delta)
         low, high = f32(bounds[0]), f32(bounds[1])
         inside = ((values >= low) & (values <= high)).all()
         if not is_traced(inside) and not inside:
@@ -59,14 +59,14 @@ class StateSample(Pytree):
     ) -> Estimate:
         """The probability that a scalar feature falls in each bin between `edges`."""
         counts, _ = np.histogram(jax.vmap(feature)(self.states), np.asarray(edges))
-        return _proportions(counts, len(self.ended), sizes(1, delta)[1], self.error)
+        return _proportions(counts, len(self.ended), check_delta(delta), self.error)
 
 
 def states(
     problem: MDP, policy: PolicyLike, key: jax.Array, *, samples: int = 10_000
 ) -> StateSample:
     """A batch of states from d_{π,μ}. A new number of samples recompiles."""
-    policy, (samples, _) = as_policy(problem, policy), sizes(samples, 0.5)
+    policy, samples = as_policy(problem, policy), check_samples(samples)
     problem.require_discounting()
     return checked(_states(stamped(problem, policy), policy, key, samples))
 
@@ -82,7 +82,7 @@ def occupancy(
     """d_{π,μ}(s) for each state of a table, with Clopper-Pearson intervals. Runs on the host."""
     if not isinstance(table, TabularMDP):
         raise InputError("`occupancy` needs a table. For a simulator, use `estimate.states`.")
-    policy, (samples, delta) = as_policy(table, policy), sizes(samples, delta)
+    policy, samples, delta = as_policy(table, policy), check_samples(samples), check_delta(delta)
     table.require_discounting()
     counts = checked(_count_states(stamped(table, policy), policy, key, samples))
     return _proportions(np.asarray(counts), samples, delta, occupancy_error(table))
@@ -97,7 +97,7 @@ def visited_restarts(
     """
     if not isinstance(problem, Problem):
         raise InputError("For a table, use `with_distributions(restart=...)` instead.")
-    policy, (samples, _) = as_policy(problem, policy), sizes(samples, 0.5)
+    policy, samples = as_policy(problem, policy), check_samples(samples)
     problem.require_discounting()
     from_start = stamped(problem, policy).with_restart("start")
     visited = checked(_states(from_start, policy, key, samples, True)).states
@@ -109,6 +109,7 @@ def visited_restarts(
 
 
 @functools.partial(jax.jit, static_argnames=("samples", "alive_only"))
+@by_stamp
 def _states(
     problem: MDP, policy: Policy, key: jax.Array, samples: int, alive_only: bool = False
 ) -> tuple[StateSample, Meter]:
@@ -136,6 +137,7 @@ def _states(
 
 
 @jax.jit
+@by_stamp
 def _count_states(
     table: TabularMDP, policy: Policy, key: jax.Array, samples: Any
 ) -> tuple[jax.Array, Meter]:

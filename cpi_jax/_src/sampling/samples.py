@@ -200,14 +200,14 @@ def examples_at(
 
 
 def sample_examples(
-    problem: MDP, policy: Policy, meter: Meter, count: Any, *, repeats: Any = 1
+    problem: MDP, policy: Policy, meter: Meter, samples: Any, *, repeats: Any = 1
 ) -> tuple[Examples, Meter]:
-    """For a chooser: up to `count` states from d_{π,μ}, with Monte Carlo advantages.
+    """For a chooser: up to `samples` states from d_{π,μ}, with Monte Carlo advantages.
 
     The result has `observations`, `mask`, `advantages` and `valid`, each with 4,096 rows. A state
     where the episode has ended is not valid. Rollouts are cut at γᵗ = 0.01.
     """
-    states, meter = sample_states(problem, policy, meter, i32(count))
+    states, meter = sample_states(problem, policy, meter, i32(samples))
     horizon = horizon_for(problem, EXAMPLE_TAIL)
     return examples_at(problem, policy, states, meter, i32(repeats), horizon)
 

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from cpi_jax._src.base.errors import InputError
+from cpi_jax._src.base.noise import words_of
 from cpi_jax._src.base.pytree import take
-from cpi_jax._src.runs.compiled import words_of
 from cpi_jax._src.sweeps import outcomes
 from cpi_jax._src.sweeps.outcomes import Outcome
 from cpi_jax._src.sweeps.plan import Group, Shape

@@ -10,6 +10,7 @@ import numpy as np
 from cpi_jax._src.algorithms.driver import Run
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.exact import solver
+from cpi_jax._src.names.models import names_given
 from cpi_jax._src.problem.faults import raise_for_faults
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
@@ -65,7 +66,9 @@ def of_failure(spec: RunSpec, error: Exception, *, retry: bool = False, **facts:
 def _of_result(
     spec: RunSpec, problem: MDP, result: Result, facts: dict[str, Any], points: Point | None
 ) -> Outcome:
-    result.settings.update(model=spec.task.model, restart=spec.task.restart, run_id=spec.id)
+    task = spec.task
+    result.settings.update(names_given(task.model, task.restart, task.start, task.init))
+    result.settings.update(model_seed=task.model_seed, run_id=spec.id)
     row = facts | {"updates": len(result.history), "score": _score(problem, result)}
     for name in ("stop_reason", "simulator_steps", "start_gain", "restart_gain", "objective"):
         row[name] = getattr(result, name)

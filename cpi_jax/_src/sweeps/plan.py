@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from cpi_jax._src.base.errors import InputError, check_count
+from cpi_jax._src.base.noise import key_of
 from cpi_jax._src.policies.coerce import is_plain_table
 from cpi_jax._src.problem.table import require_table
-from cpi_jax._src.runs.compiled import key_of
 from cpi_jax._src.runs.exact import Exact
 from cpi_jax._src.runs.identity import Digest
 from cpi_jax._src.sampling.samples import BLOCK
@@ -129,8 +129,7 @@ def _checked(run: RunSpec, sources: Sources) -> tuple[Any, Inputs | None]:
         require_table(sources.problem(run.task)[0], "The exact method")
         return None, None
     inputs = sources.inputs(run)
-    inputs.problem.require_discounting()
-    inputs.algorithm.preflight(inputs.problem, inputs.first, inputs.budget)
+    inputs.algorithm.checked_inputs(inputs.problem, inputs.first, inputs.budget)
     leaves, structure = jax.tree.flatten(inputs)
     return (structure, tuple((np.shape(x), np.asarray(x).dtype.kind) for x in leaves)), inputs
 

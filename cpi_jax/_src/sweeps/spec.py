@@ -18,7 +18,7 @@ from cpi_jax._src.base.count import LARGEST
 from cpi_jax._src.base.errors import InputError, check_choice, check_count, check_number
 from cpi_jax._src.names.methods import defaults_of, method_class, named_method
 from cpi_jax._src.problem.mdp import START_SHARES
-from cpi_jax._src.runs.report import described
+from cpi_jax._src.runs.identity import described
 
 SpecLike = str | os.PathLike[str] | Mapping[str, Any]
 

@@ -165,6 +165,8 @@ class PPO(ActorCritic, kw_only=True):
     entropy: Scalar = 0.01
     epochs: int = static(default=4)
     minibatches: int = static(default=4)
+    exact: bool = static(default=False, init=False)
+    iterations: int | None = static(default=None, init=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -173,8 +175,6 @@ class PPO(ActorCritic, kw_only=True):
         self._check_number("entropy", 0)
         self._check_count("epochs")
         self._check_count("minibatches", 1, self.lanes)
-        if self.exact:
-            raise InputError("ppo has no exact mode. pg and npg do.")
 
     def improve(
         self,
