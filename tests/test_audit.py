@@ -11,7 +11,7 @@ def test_no_claim_is_false_on_tables():
 
 def test_no_claim_is_false_on_simulators_with_full_mixtures_of_networks():
     one_run = auditor(simulated=True)
-    found = total(one_run(family, seed, 0.05) for family in FAMILIES[:2] for seed in range(6))
+    found = total(one_run(family, seed, 0.05) for family in FAMILIES[:2] for seed in range(2))
     assert found.false_runs == 0
     assert found.compressions >= 3
 

@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import os
 import subprocess
@@ -159,6 +160,7 @@ def test_every_listed_built_in_model_loads(cli):
     ("line", "complaint"),
     [
         ("solve chian", "Did you mean 'chain'"),
+        ("solve Taxi-v4", "gymnasium:Taxi-v4"),
         ("solve chain:m=3", "Unknown option of chain 'm'"),
         ("solve chain:10", "name=value"),
         ("solve chain:n=1", "n must be"),
@@ -206,14 +208,18 @@ def test_bad_input_gets_one_message_and_status_two(cli, line, complaint):
 
 
 def test_a_second_process_runs_the_kept_executables(tmp_path):
-    """They call LAPACK, which a process that traces nothing has not loaded."""
-    line = "solve chain:n=4 --method cpi-plus --chooser exact --json"
+    """They hold names, and call LAPACK, which a process that traces nothing has not loaded."""
+    line = "solve two-state --method cpi-plus --chooser exact --json"
     command = [sys.executable, "-m", "cpi_jax", *line.split()]
     settings = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
     first, second = (subprocess.check_output(command, env=settings) for _ in range(2))
     assert first == second
-    assert json.loads(first)["start_return"] == pytest.approx(100 * 0.99**3)
+    assert json.loads(first)["values"] == pytest.approx([198, 200])
     assert list(tmp_path.glob("*.executable"))
+
+
+def test_the_version(cli):
+    assert cli("--version").split() == ["cpi-jax", importlib.metadata.version("cpi-jax")]
 
 
 def test_help_imports_no_jax():

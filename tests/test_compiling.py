@@ -92,7 +92,7 @@ def test_an_executable_is_found_without_tracing_unless_it_holds_a_users_code(cac
 
     def found(problem):
         if not everywhere:
-            return float(Program(width, "width")(problem))
+            return float(Program(width, "width")(jax.device_put(problem)))
         shared = compiled.on_devices(width, jax.local_devices())
         return float(Program(shared, "width")(compiled.placed(problem)))
 

@@ -99,7 +99,8 @@ def python():
 
 
 def command():
-    for name, found in typer.main.get_command(app).commands.items():
+    top = typer.main.get_command(app)
+    for name, found in [("itself", top), *top.commands.items()]:
         for option in found.params:
             default = "" if option.default in (None, False) else f" = {option.default}"
             yield f"cpi-jax {name} {' '.join(option.opts)}{default}"

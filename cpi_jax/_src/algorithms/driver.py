@@ -68,6 +68,8 @@ def run(
 
 
 def check_algorithm(algorithm: Any) -> None:
+    if isinstance(algorithm, type):
+        raise InputError(f"Give an algorithm, not its class: write {algorithm.__name__}().")
     if not isinstance(algorithm, Algorithm):
         raise InputError(f"Expected an algorithm such as CPI(), not {algorithm!r}.")
 

@@ -1,5 +1,6 @@
 """The command. JAX is imported only inside its parts, so that `--help` is instant."""
 
+import importlib.metadata
 import json
 import sys
 from pathlib import Path
@@ -13,7 +14,6 @@ from cpi_jax._src.cli.options import Discount, Json, Model, Start
 from cpi_jax._src.cli.terminal import working
 
 app = typer.Typer(
-    help="Improve a policy by Conservative Policy Iteration, with a certificate.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -21,6 +21,21 @@ app = typer.Typer(
 )
 for command in (runs.solve, runs.evaluate, sweeps.compare, sweeps.sweep):
     app.command()(command)
+
+
+def print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"cpi-jax {importlib.metadata.version('cpi-jax')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Improve a policy by Conservative Policy Iteration, with a certificate."""
 
 
 @app.command()

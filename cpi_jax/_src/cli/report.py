@@ -12,7 +12,8 @@ from cpi_jax._src.runs.result import Evaluation, Interval, Result, rounded
 
 SHOWN, MOST_ROWS = 12, 120
 FOOTNOTE = (
-    "Interquartile means, with 95% bootstrap intervals.\n"
+    "Interquartile means, with 95% bootstrap intervals, too narrow below about ten seeds.\n"
+    "On a table, a score of 0 is the uniform policy's and 1 the optimum's.\n"
     "An update of pg, npg or ppo covers many gradient steps, whose losses can cancel."
 )
 REASONS = {
@@ -29,6 +30,7 @@ def describe_model(spec: str, problem: MDP) -> str:
     if not isinstance(problem, TabularMDP):
         return f"{spec}: a simulator, {size}"
     lines = [f"{spec}: {problem.num_states:,} states, {size}"]
+    lines.append(f"Episodes start {_describe_start(problem)}.")
     if problem.idle.any():
         names = [repr(problem.states[index]) for index in np.flatnonzero(problem.idle)]
         lines.append(f"Terminal, since they appear only as successors: {_some(names)}")
@@ -91,7 +93,8 @@ def describe_summary(summary: Any) -> str:
 
     parts = []
     for problem, part in summary.head(MOST_ROWS).groupby("problem", sort=False):
-        rows = [["", "runs", "score", "from starts", "steps", "updates that lose"]]
+        noun = "cost" if (part["objective"] == "cost").any() else "return"
+        rows = [["", "runs", "score", f"{noun} from starts", "steps", "updates that lose"]]
         for row in part.to_dict("records"):
             runs = f"{row['runs']:,}" + f" ({row['failed']:,} failed)" * (row["failed"] > 0)
             share, steps = row["losing_share"], f"{row['simulator_steps']:.2g}"
@@ -101,6 +104,14 @@ def describe_summary(summary: Any) -> str:
         parts.append("\n".join([str(problem), *_aligned(rows)]))
     more = f"{len(summary) - MOST_ROWS:,} more rows are left out. " * (len(summary) > MOST_ROWS)
     return "\n\n".join([*parts, more + FOOTNOTE])
+
+
+def _describe_start(table: TabularMDP) -> str:
+    places = np.flatnonzero(table.start)
+    if len(places) == 1:
+        return f"in {table.states[places[0]]!r}"
+    how = "by their weights" if np.ptp(table.start[places]) else "uniformly"
+    return f"in {len(places):,} states, {how}"
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:

@@ -88,6 +88,8 @@ def named_model(text: str, seed: int | None = None, folder: Path | None = None) 
             )
         return Model(text, from_gymnax(name, discount=STAND_IN, **options), False)
     if not (Path(source).exists() or Path(source).suffix):
+        if re.fullmatch(r"\w+-v\d+", source):
+            raise InputError(f"Name its library too: gymnasium:{source} or gymnax:{source}.")
         check_choice("model", family, [*BUILT_IN, "gymnasium:NAME", "gymnax:NAME", "FILE.csv"])
     return Model(text, *_from_file(source, options))
 

@@ -34,11 +34,15 @@ def _draw_returns(axes: Axes, result: Result) -> None:
     if not result.simulator_steps:
         steps = list(range(len(steps)))
     returns, noun = np.append(_returns(result), result.restart_return), _noun(result)
-    axes.step(steps, returns, where="post", label=f"{_accuracy(result)} {noun}")
+    if (interval := result.restart_return_interval) is None:
+        axes.step(steps, returns, where="post", label=f"exact {noun}")
+    else:  # Joined up, their noise would look like losses.
+        axes.plot(steps[:-1], returns[:-1], ".", label="rough estimates")
+        axes.vlines(steps[-1], *interval, linewidth=4, label="the final policy's interval")
     gains = _column(result, "gain_at_least")
     if result.certificate is not None:
         floor = returns[0] + _sign(result) * np.cumsum([0, *gains, 0])
-        axes.step(steps, floor, "--", where="post", label="certified")
+        axes.step(steps, floor, "C1--", where="post", label="certified")
     if 0 < 20 * steps[1] < result.simulator_steps:  # Most updates come early.
         axes.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(steps[1])), linscale=0.3)
         axes.set_xlim(left=0)
@@ -48,23 +52,25 @@ def _draw_returns(axes: Axes, result: Result) -> None:
 
 
 def _draw_step_sizes(axes: Axes, result: Result) -> None:
-    _by_update(axes, _column(result, "alpha"))
-    axes.set_yscale("log", base=2)
-    axes.set_ylim(top=1.25)
+    alphas = _column(result, "alpha")
+    _by_update(axes, alphas)
+    if np.nanmin(alphas) < 1 / 8:
+        axes.set_yscale("log", base=2)
+    axes.set_ylim(None if axes.get_yscale() == "log" else 0, 1.1)
     axes.set(ylabel="step size α")
 
 
 def _draw_gains(axes: Axes, result: Result) -> None:
-    realised, guaranteed = (
-        _sign(result) * np.diff(_returns(result)),
-        _column(result, "gain_at_least"),
-    )
-    _by_update(axes, realised, label=f"realised ({_accuracy(result)})")
-    _by_update(axes, guaranteed, label="guaranteed")
-    if (realised > 0).all():
+    gains = {"guaranteed": _column(result, "gain_at_least")}
+    if result.restart_return_interval is None:  # A difference of rough estimates is mostly noise.
+        gains["realised"] = _sign(result) * np.diff(_returns(result))
+    for label, values in gains.items():
+        _by_update(axes, values, label=label)
+    every = np.concatenate(list(gains.values()))
+    if every.max() > 20 * every.min() > 0:
         axes.set_yscale("log")
-    else:  # An estimate can be negative, and must not vanish from the figure.
-        axes.set_yscale("symlog", linthresh=np.nanmedian(guaranteed))
+    else:
+        axes.set_ylim(min(every.min(), 0), 1.1 * every.max())
     axes.set(ylabel="gain from restarts")
     axes.legend()
 
@@ -118,7 +124,3 @@ def _noun(result: Result) -> str:
 
 def _sign(result: Result) -> int:
     return -1 if result.objective == "cost" else 1
-
-
-def _accuracy(result: Result) -> str:
-    return "exact" if result.restart_return_interval is None else "estimated"

@@ -17,6 +17,7 @@ from cpi_jax._src.sweeps.results import Sweep
 
 MOST_VARIANTS, MOST_PANELS, MOST_COLUMNS = 10, 24, 3
 CURVE_POINTS, CURVE_DRAWS = 64, 200
+DASHES = "-", "--", "-.", (0, (4, 4)), ":"
 
 Colours = dict[str, Any]
 
@@ -78,12 +79,12 @@ def _improvement(runs: pd.DataFrame) -> Figure | None:
 
 
 def _profiles(runs: pd.DataFrame, colours: Colours) -> Figure:
-    figure, levels = Figure(layout="constrained"), np.linspace(0, 1, 101)
+    figure, levels = Figure(layout="constrained"), np.linspace(min(runs["score"].min(), 0), 1, 101)
     for axes, part in _panels(figure, runs, "condition"):
         for (variant,), own in grouped(part, "variant"):
             scores, strata = own["score"].to_numpy(), own["task"].to_numpy()
             found = statistics.performance_profile(scores, strata, levels)
-            _band(axes, levels, found, colours[variant])
+            _band(axes, levels, found, **_line(colours, variant))
         axes.set(xlabel="score", ylabel="share of runs that reach it", ylim=(-0.03, 1.03))
     return _with_legend(figure, colours)
 
@@ -106,7 +107,7 @@ def _sensitivity(runs: pd.DataFrame, options: Sequence[str]) -> Figure | None:
         for (name,), own in grouped(part, by):
             places = [place for place, value in enumerate(values) if (own["value"] == value).any()]
             found = np.array([iqm(own[own["value"] == values[place]]) for place in places]).T
-            _band(axes, places, found, colours[name], marker="o")
+            _band(axes, places, found, **_line(colours, name), marker="o")
         axes.set_xticks(range(len(values)), [_short(value) for value in values])
         axes.set(ylabel="score (interquartile mean)")
     return _with_legend(figure, colours) if len(colours) > 1 else figure
@@ -132,7 +133,7 @@ def _curves(runs: pd.DataFrame, points: pd.DataFrame, colours: Colours) -> Figur
             found = statistics.bootstrap(
                 statistics.interquartile_mean, np.array(values), strata, CURVE_DRAWS
             )
-            _band(axes, grid, found, colours[variant])
+            _band(axes, grid, found, **_line(colours, variant))
         _logarithmic(axes)
         noun = "cost" if (own_runs["objective"] == "cost").any() else "return"
         axes.set(xlabel=clock.replace("_", " "), ylabel=f"{noun} from starts (IQM)")
@@ -153,7 +154,7 @@ def _losses(runs: pd.DataFrame, points: pd.DataFrame, colours: Colours) -> Figur
         each = own.groupby("run_id").agg(share=("loses", "mean"), task=("task", "first"))
         shares[variant] = statistics.bootstrap(np.mean, *each.to_numpy().T)
         sizes = np.sort(own["loss"][own["loses"]])
-        far.step(sizes, np.arange(len(sizes), 0, -1) / len(own), ".-", color=colours[variant], ms=2)
+        far.step(sizes, np.arange(len(sizes), 0, -1) / len(own), ".-", color=colours[variant])
     _intervals(often, shares, colours)
     often.set(xlabel="share of a run's updates that lose", title="How often")
     far.set(xlabel="loss, as a share of the task's largest total gain", title="How far")
@@ -161,6 +162,8 @@ def _losses(runs: pd.DataFrame, points: pd.DataFrame, colours: Colours) -> Figur
     if loses.any():
         _logarithmic(far, "xy")
     else:
+        often.set_xlim(-0.03, 1)
+        far.set(xticks=[], yticks=[])
         far.text(0.5, 0.5, "No update lost.", ha="center", transform=far.transAxes)
     return figure
 
@@ -192,10 +195,15 @@ def _intervals(axes: Axes, found: dict[str, Any], colours: Colours) -> None:
     axes.grid(axis="x", alpha=0.3)
 
 
-def _band(axes: Axes, x: Any, found: Any, colour: Any, **style: Any) -> None:
+def _line(colours: Colours, name: str) -> dict[str, Any]:
+    """Dashes let a line show through one that lies on top of it."""
+    return {"color": colours[name], "linestyle": DASHES[list(colours).index(name) % len(DASHES)]}
+
+
+def _band(axes: Axes, x: Any, found: Any, **style: Any) -> None:
     value, low, high = found
-    axes.plot(x, value, color=colour, **style)
-    axes.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
+    axes.plot(x, value, **style)
+    axes.fill_between(x, low, high, color=style["color"], alpha=0.2, linewidth=0)
 
 
 def _logarithmic(axes: Axes, which: str = "x") -> None:
@@ -206,7 +214,7 @@ def _logarithmic(axes: Axes, which: str = "x") -> None:
 
 
 def _with_legend(figure: Figure, colours: Colours) -> Figure:
-    lines = [Line2D([], [], color=colour) for colour in colours.values()]
+    lines = [Line2D([], [], **_line(colours, name)) for name in colours]
     names = [textwrap.fill(name, 30) for name in colours]
     figure.legend(lines, names, loc="outside right upper", fontsize="small")
     return figure

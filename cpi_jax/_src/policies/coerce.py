@@ -32,7 +32,7 @@ def as_policy(problem: MDP, policy: PolicyLike) -> Policy:
         return TablePolicy(table) if isinstance(policy, TablePolicy) else policy
     if isinstance(policy, TablePolicy) and not is_traced(policy):
         rows = np.asarray(policy.table, np.float64)
-        return TablePolicy(_normalised(rows, np.ones(rows.shape, bool), range(len(rows))))
+        return TablePolicy(_normalised(rows, np.ones(rows.shape, bool), *map(range, rows.shape)))
     return policy
 
 
@@ -54,7 +54,7 @@ def as_table(problem: MDP, policy: PolicyLike) -> Any:
     over = np.asarray(problem.terminal) | ~np.asarray(problem.earning)
     unsaid = np.asarray(problem.idle) | (over & ~rows.any(1))
     rows[unsaid] = mask[unsaid] / mask[unsaid].sum(1, keepdims=True)
-    return _normalised(rows, mask, problem.states)
+    return _normalised(rows, mask, problem.states, problem.actions)
 
 
 def is_plain_table(problem: MDP) -> bool:
@@ -103,15 +103,17 @@ def _as_matrix(table: Any) -> Any:
     return matrix
 
 
-def _normalised(rows: np.ndarray, mask: np.ndarray, states: Any) -> Any:
+def _normalised(rows: np.ndarray, mask: np.ndarray, states: Any, actions: Any) -> Any:
     totals = rows.sum(1, keepdims=True)
     complaints = {
         "has no valid action, or a probability that is NaN or negative": ~(rows >= 0),
-        "takes an action that is not allowed": (rows > 0) & ~mask,
+        "takes an action that is not allowed, {!r}": (rows > 0) & ~mask,
+        "has a row that is missing, or all zero": totals == 0,
         "has probabilities that do not sum to 1": abs(totals - 1) > SUM_TOLERANCE,
     }
     for complaint, bad in complaints.items():
         if bad.any():
-            index = int(bad.any(1).argmax())
-            raise InputError(f"In state {states[index]!r} the policy {complaint}: {rows[index]}.")
+            state, action = np.argwhere(bad)[0]
+            what = complaint.format(actions[action])
+            raise InputError(f"In state {states[state]!r} the policy {what}: {rows[state]}.")
     return rows / totals

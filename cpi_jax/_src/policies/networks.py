@@ -64,7 +64,10 @@ class MLP(FunctionClass):
         shift, scale = jax.lax.stop_gradient((params["shift"], params["scale"]))
         values = self._inputs(observation)
         if values.shape != shift.shape:
-            raise InputError(f"This network takes {len(shift)} inputs, but got {len(values)}.")
+            raise InputError(
+                f"This network takes {len(shift)} inputs, but got {len(values)}. For a batch of "
+                "observations, use jax.vmap."
+            )
         values = (values - shift) * scale
         for depth, layer in enumerate(params["layers"]):
             values = jax.nn.relu(values) if depth else values

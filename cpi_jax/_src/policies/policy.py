@@ -20,7 +20,12 @@ class Policy(Pytree, abc.ABC):
     """A stochastic policy. It is a pytree, and both methods work under `jit` and `vmap`."""
 
     def probabilities(self, observation: Any, mask: Any = None) -> jax.Array:
-        """The probability of each action for one observation, given the allowed actions."""
+        """The probability of each action for one observation, given the allowed actions.
+
+        On a table, states and actions are positions in its `states` and `actions`, not labels.
+        """
+        if isinstance(observation, str):
+            raise InputError(f"Give the state's position: result.states.index({observation!r}).")
         if isinstance(observation, list) and all(map(jnp.isscalar, observation)):
             observation = jnp.asarray(observation)
         observation = jax.tree.map(jnp.asarray, observation)
@@ -34,6 +39,8 @@ class Policy(Pytree, abc.ABC):
 
     def act(self, key: jax.Array, observation: Any, mask: Any = None) -> jax.Array:
         """An action for one observation. Use a new key at every step."""
+        if isinstance(key, int):
+            raise InputError(f"act takes a JAX key first, such as jax.random.key({key}).")
         word = jax.random.bits(key, dtype=jnp.uint32)
         return draw_from(self.probabilities(observation, mask), word)
 

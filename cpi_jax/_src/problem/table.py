@@ -29,6 +29,9 @@ class Labels:
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Labels, (self.states, self.actions)  # Text hashes differently in every process.
+
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Labels) and vars(self) == vars(other))
 
@@ -182,9 +185,11 @@ def state_distribution(name: str, weights: Any, num_states: int) -> np.ndarray:
     try:
         weights = np.array(weights, np.float64)
     except (TypeError, ValueError):
-        raise InputError(f"{name} must be an array of weights, one per state.") from None
+        raise InputError(f"{name} weights must be an array, with one per state.") from None
     if weights.shape != (num_states,):
-        raise InputError(f"{name} needs {num_states} weights, one per state, not {weights.shape}.")
+        raise InputError(
+            f"{name} weights must be {num_states}, one per state, not {weights.shape}."
+        )
     if not ((weights >= 0).all() and 0 < weights.sum() < np.inf):
         raise InputError(f"{name} weights must be finite, non-negative and not all zero.")
     return weights if abs(weights.sum() - 1) <= NEGLIGIBLE else weights / weights.sum()

@@ -55,7 +55,8 @@ class Certificate:
         if self.first_order_gain_at_most is not None:
             slope = rounded(self.first_order_gain_at_most, down=False)
             claims.append(
-                f"the first-order gain that is left, towards any other policy, is at most {slope}"
+                f"the first-order gain that is left (the steepest slope of the {noun} towards any "
+                f"other policy) is at most {slope}"
             )
         low, high = self.return_range
         sure = decimal.Decimal(1) - decimal.Decimal(repr(self.delta))

@@ -51,6 +51,7 @@ def scored(results: pd.DataFrame) -> pd.DataFrame:
 def summary(runs: pd.DataFrame) -> pd.DataFrame:
     def row(problem: str, variant: str, own: pd.DataFrame) -> dict[str, Any]:
         cells = {"problem": problem, "variant": variant, "runs": len(own)}
+        cells["objective"] = "cost" if (own["objective"] == "cost").any() else "reward"
         cells["failed"] = int((own["stop_reason"] == "failed").sum())
         for name in ("score", "start_return", "restart_return"):
             found = iqm(own.dropna(subset=name), name)

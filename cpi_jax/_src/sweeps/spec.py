@@ -164,7 +164,8 @@ def _methods(methods: Any) -> Iterator[Method]:
             raise InputError(f"Write the method {label!r} as [methods.{label}], then its options.")
         options = dict(options)
         kind = options.pop("method", label)
-        method_class(kind)
+        for key in sorted(options.keys() & set(KEYS) - defaults_of(method_class(kind)).keys()):
+            raise InputError(f"{key} is not an option of {label}. Move it above every [table].")
         if isinstance(options.get("chooser"), Mapping):
             inner = options.pop("chooser").items()
             options |= {"chooser" if k == "name" else f"chooser.{k}": v for k, v in inner}
