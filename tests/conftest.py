@@ -4,19 +4,28 @@ from pathlib import Path
 import jax
 import pytest
 
-# Most of the tests' time would go into compiling. With these it takes a quarter as long. To test
-# the optimised machine code that users get, set XLA_FLAGS to nothing.
+# Most of the tests' time would go into compiling. With these, and without LLVM's optimisations
+# unless a test is marked `optimised`, it takes a quarter as long.
 QUICK_TO_COMPILE = [
-    "--xla_backend_optimization_level=0",
     "--xla_disable_hlo_passes=while-loop-invariant-code-motion",
     "--xla_cpu_parallel_codegen_split_count=1",
     *(["--xla_cpu_use_fusion_emitters=false"] if jax.__version_info__ < (0, 11) else []),
 ]
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_TO_COMPILE))
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start.
+jax.config.update("jax_disable_most_optimizations", True)
 os.environ["JAX_COMPILATION_CACHE_DIR"] = ""  # Or the command would switch on the user's own cache.
 
 # With two devices, `solve` and `evaluate` take the sharded path, and `run` the plain one.
 jax.config.update("jax_num_cpu_devices", 2)
+
+
+@pytest.fixture(autouse=True)
+def optimisation(request):
+    optimised = request.node.get_closest_marker("optimised") is not None
+    jax.config.update("jax_disable_most_optimizations", not optimised)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(scope="session")

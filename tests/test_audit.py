@@ -1,4 +1,8 @@
+import pytest
+
 from experiments.audit import FAMILIES, auditor, total
+
+pytestmark = pytest.mark.optimised
 
 
 def test_no_claim_is_false_on_tables():

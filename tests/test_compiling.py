@@ -37,6 +37,7 @@ def examples(problem, policy):
 
 
 @pytest.mark.parametrize("name", TABLES)
+@pytest.mark.optimised
 def test_one_kernel_gives_what_many_do(name):
     arguments = TABLES[name], as_policy(TABLES[name], None)
     hinted = Program(examples, "examples")

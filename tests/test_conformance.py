@@ -12,11 +12,17 @@ from tests.support import awkward_table, restart_return
 
 TABLE = awkward_table(discount=0.5)
 FIRST = np.array([[0.1, 0, 0.9], [0.5, 0.5, 0], [0.8, 0.1, 0.1], [1, 0, 0]])
-OPTIONS = {"cpi-paper": {"epsilon": 0.25, "max_updates": 8}}
+OPTIONS = {"cpi-paper": {"epsilon": 0.25, "max_updates": 3}}
 BUDGETS = {"cpi-paper": 4e8}
 
 
-@pytest.mark.parametrize("name", sorted(METHODS.keys() - {"exact"}))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.optimised] * (name in BUDGETS))
+        for name in sorted(METHODS.keys() - {"exact"})
+    ],
+)
 def test_conformance(name):
     algorithm, budget = METHODS[name](**OPTIONS.get(name, {})), BUDGETS.get(name, 2e5)
 

@@ -68,14 +68,17 @@ def test_continuing_from_another_policy_uses_other_samples():
 
 
 def test_weights_hidden_in_a_function_change_the_samples_too():
+    problem = walk(observe=lambda state: state["position"])
+
     def first_key(rule):
-        return CPI().init(walk(), jax.random.key(0), budget=1, init=rule).meter.key
+        algorithm = CPI(chooser=Fixed(jnp.ones((6, 2)) / 2))
+        return algorithm.init(problem, jax.random.key(0), budget=1, init=rule).meter.key
 
     def by_table(actions):
-        return jax.jit(lambda state: actions[state["position"]])
+        return jax.jit(lambda state: actions[state])
 
     assert first_key(by_table(jnp.ones(6, int))) != first_key(by_table(jnp.arange(6) % 2))
-    assert first_key(lambda s: s["position"] > 2) != first_key(lambda s: s["position"] > 3)
+    assert first_key(lambda s: s > 2) != first_key(lambda s: s > 3)
 
 
 def test_a_run_is_the_same_in_a_batch_and_compiles_once():
@@ -149,6 +152,7 @@ def test_the_papers_step_is_taken_when_no_candidate_passes(monkeypatch):
     assert 0 < found.certificate.gain_at_least <= gain
 
 
+@pytest.mark.optimised
 def test_a_start_margin_holds_against_the_first_policy():
     # Action 1 gains 1 in state 1, and loses 1 in the start state 0. Restarts are mostly in 1.
     options = {"discount": 0.5, "start": [1, 0], "restart": [1, 9]}

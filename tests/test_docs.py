@@ -30,7 +30,16 @@ def run_command(line):
     assert exit.value.code == 0, line
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(
+            page, id=page.name, marks=[pytest.mark.optimised] * (page.stem == "simulators")
+        )
+        for page in PAGES
+        if blocks(page)
+    ],
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for language, title, text in blocks(page):

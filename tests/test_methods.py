@@ -34,6 +34,7 @@ def test_the_papers_update_count_on_the_chain():
     assert int(found.updates) == pytest.approx(5852, rel=0.01)
 
 
+@pytest.mark.optimised
 def test_a_sampled_run_of_the_paper_states_its_cost_and_finishes():
     table = cpi_jax.tabular(0, [0, 1], 0, 1.0, [0.0, 1.0], discount=0.5)
     with pytest.warns(UserWarning, match="One estimate of the policy advantage takes"):
@@ -156,6 +157,7 @@ def test_rows_stay_normalised_over_many_small_steps():
     np.testing.assert_allclose(found.policy.table.sum(1), 1, atol=1e-6)
 
 
+@pytest.mark.optimised
 def test_api_on_a_simulator_has_a_learning_curve():
     algorithm = methods.API(chooser=cpi_jax.choosers.Regression(train_steps=200), max_updates=3)
     result = cpi_jax.solve(walk(), algorithm, budget=3e5)

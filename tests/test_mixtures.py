@@ -67,6 +67,7 @@ def step(algorithm, table, state):
 
 @pytest.mark.parametrize("random", [False, True])
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.optimised
 def test_a_bad_chooser_never_loses_and_never_converges(random, seed):
     table = catalog.garnet(discount=0.9)
     chooser = Moody(jnp.array([False, False]), random)
@@ -76,6 +77,7 @@ def test_a_bad_chooser_never_loses_and_never_converges(random, seed):
 
 
 @pytest.mark.parametrize("random", [False, True])
+@pytest.mark.optimised
 def test_a_chooser_that_is_bad_every_other_round_still_arrives(random):
     table = catalog.garnet(discount=0.9)
     chooser = Moody(jnp.array([False, True]), random)
@@ -93,6 +95,7 @@ def several_corridors(count):
     return table.with_features(np.repeat(np.eye(count), 3, axis=0))
 
 
+@pytest.mark.optimised
 def test_more_partial_steps_than_the_capacity_all_improve():
     table = several_corridors(4)
     first = np.repeat([[0.99, 0.01], [0.9, 0.1], [0.1, 0.9], [0.01, 0.99]], 3, axis=0)

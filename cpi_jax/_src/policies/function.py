@@ -44,7 +44,7 @@ class FunctionPolicy(Policy):
         return self.num_actions
 
     def distribution(self, view: View) -> jax.Array:
-        arguments = () if self.params is None else (self.params,)
+        arguments = () if self.params is None else (jax.tree.map(jnp.asarray, self.params),)
         answer = jnp.asarray(self.function(*arguments, view.observation))
         if answer.shape == () and answer.dtype.kind in "iub":
             answer = jnp.arange(self.num_actions) == answer
