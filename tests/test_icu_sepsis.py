@@ -4,6 +4,7 @@ import cpi_jax
 from experiments import icu_sepsis
 
 
+@pytest.mark.optimised
 def test_known_survival_rates_and_a_certified_improvement(models):
     table, clinicians = icu_sepsis.load(models / "icu-sepsis")
     best = cpi_jax.solve(table, cpi_jax.Exact())

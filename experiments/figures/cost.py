@@ -24,7 +24,7 @@ class MonteCarlo(cpi_jax.choosers.Chooser):
 
     def choose(self, problem, policy, memory, meter, effort):
         repeats = jnp.maximum(effort * (1 - problem.discount) / (4096 * 4 * problem.num_actions), 1)
-        found, meter = estimate.sample_examples(problem, policy, meter, 4096, repeats)
+        found, meter = estimate.sample_examples(problem, policy, meter, 4096, repeats=repeats)
         sums = (
             jnp.zeros(problem.mask.shape)
             .at[found.observations]
