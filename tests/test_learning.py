@@ -15,9 +15,8 @@ from cpi_jax import CPI, InputError, catalog, exact
 from experiments import own_simulator
 from tests.support import on_walk_table, score, walk, walk_table
 
-pytestmark = pytest.mark.optimised
 
-
+@pytest.mark.optimised
 def test_the_corridor_needs_and_gets_a_true_mixture():
     corridor = catalog.corridor().with_restart("start")
     result = cpi_jax.solve(corridor, init=lambda _: jnp.array([0.95, 0.05]), budget=1e7)
@@ -26,6 +25,7 @@ def test_the_corridor_needs_and_gets_a_true_mixture():
     assert 0 < result.certificate.gain_at_least <= result.restart_gain
 
 
+@pytest.mark.optimised
 def test_the_example_ends_with_a_certified_better_policy():
     result = own_simulator.main(budget=5e6)
     assert 0 < result.certificate.gain_at_least <= result.restart_gain_interval[1]
@@ -33,15 +33,12 @@ def test_the_example_ends_with_a_certified_better_policy():
     assert result.start_gain_interval[0] > 0
 
 
-def test_a_saved_network_acts_in_a_new_process(tmp_path):
-    algorithm = CPI(chooser=cpi_jax.choosers.Regression(train_steps=300))
-    result = cpi_jax.solve(walk(), algorithm, budget=1e6)
-    table, policy = walk_table(), on_walk_table(result.policy)
-    assert score(table, policy) > 0.95
-    gains = exact.values(table, policy) - exact.values(table, None)
-    assert result.start_gain_interval[0] <= gains[0] <= result.start_gain_interval[1]
-    assert result.restart_gain_interval[0] <= gains[:5].mean() <= result.restart_gain_interval[1]
-    assert 0 < result.certificate.gain_at_least <= gains[:5].mean()
+def test_a_regressed_network_is_saved_and_acts_in_a_new_process(tmp_path):
+    chooser = cpi_jax.choosers.Regression(network=cpi_jax.MLP((16,)), train_steps=200)
+    result = cpi_jax.solve(walk(), cpi_jax.methods.API(chooser=chooser, max_updates=3), budget=3e5)
+    policy = on_walk_table(result.policy)
+    assert score(walk_table(), policy) > 0.95
+    assert result.history[-1].restart_return == pytest.approx(result.restart_return, abs=0.1)
 
     cpi_jax.save(result, tmp_path)
     program = (
@@ -62,9 +59,16 @@ class Scorer(flax.linen.Module):
 def test_policy_search_with_a_flax_network(tmp_path):
     module = Scorer()
     network = cpi_jax.Network(module.init, module.apply)
-    algorithm = CPI(chooser=cpi_jax.choosers.PolicySearch(network=network, train_steps=300))
+    algorithm = CPI(
+        chooser=cpi_jax.choosers.PolicySearch(network=network, train_steps=300), patience=1
+    )
     result = cpi_jax.solve(walk(), algorithm, budget=1e6)
-    assert score(walk_table(), on_walk_table(result.policy)) > 0.95
+    table, policy = walk_table(), on_walk_table(result.policy)
+    assert score(table, policy) > 0.95
+    gains = exact.values(table, policy) - exact.values(table, None)
+    assert result.start_gain_interval[0] <= gains[0] <= result.start_gain_interval[1]
+    assert result.restart_gain_interval[0] <= gains[:5].mean() <= result.restart_gain_interval[1]
+    assert 0 < result.certificate.gain_at_least <= gains[:5].mean()
 
     cpi_jax.save(result, tmp_path)
     with pytest.raises(InputError, match="'apply'"):

@@ -157,14 +157,6 @@ def test_rows_stay_normalised_over_many_small_steps():
     np.testing.assert_allclose(found.policy.table.sum(1), 1, atol=1e-6)
 
 
-@pytest.mark.optimised
-def test_api_on_a_simulator_has_a_learning_curve():
-    algorithm = methods.API(chooser=cpi_jax.choosers.Regression(train_steps=200), max_updates=3)
-    result = cpi_jax.solve(walk(), algorithm, budget=3e5)
-    assert score(walk_table(), on_walk_table(result.policy)) > 0.95
-    assert result.history[-1].restart_return == pytest.approx(result.restart_return, abs=0.1)
-
-
 def test_exact_npg_is_multiplicative_weights_and_meets_its_bound():
     table = catalog.garnet(20, discount=0.8)
     weights = np.exp(0.5 * exact.analyse(table).advantages / 0.2)

@@ -11,7 +11,13 @@ from cpi_jax import InputError
 from tests.support import SAVED, awkward_table, load_saved, on_walk_table, walk_table
 
 CHAIN = cpi_jax.catalog.chain(10, discount=0.9)
-SPEC = {"model": "chain:n=4", "budget": 1e5, "seeds": 2, "methods": {"cpi": {}, "exact": {}}}
+SPEC = {
+    "model": "chain:n=4",
+    "discount": 0.8,
+    "budget": 1e5,
+    "seeds": 2,
+    "methods": {"cpi": {}, "exact": {}},
+}
 
 
 @pytest.fixture
@@ -72,7 +78,7 @@ def test_a_sweep_opens_whole_and_is_extended(copy):
     assert before.summary()["score"].tolist() == pytest.approx([1, 1])
     assert len(before.curves) == 4
     for row in before.results.itertuples():
-        assert before.load(row.run_id).start_return == pytest.approx(100 * 0.99**3)
+        assert before.load(row.run_id).start_return == pytest.approx(5 * 0.8**3)
 
     wider = SPEC | {"methods": SPEC["methods"] | {"again": {"method": "exact"}}}
     after = cpi_jax.sweep(wider, copy / "sweep", progress=lambda done, _: made.append(done))

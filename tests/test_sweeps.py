@@ -98,15 +98,19 @@ def test_a_sweep_is_extended_and_never_repeats_a_run(whole, tmp_path):
     same_runs(found, whole, check_exact=True)
 
 
+@pytest.fixture(scope="module")
+def calm(tmp_path_factory):
+    return cpi_jax.sweep(QUICK | {"seeds": 20}, tmp_path_factory.mktemp("calm"))
+
+
 class Killed(BaseException):
     pass
 
 
 @pytest.mark.parametrize("error", [Killed(), KeyboardInterrupt(), OSError(errno.ENOSPC, "full")])
-def test_twenty_crashes_change_nothing(tmp_path, monkeypatch, error):
+def test_twenty_crashes_change_nothing(calm, tmp_path, monkeypatch, error):
     """From a random write onwards, every write fails, as if the process were gone."""
-    spec, random = QUICK | {"seeds": 20}, np.random.default_rng(0)
-    calm = cpi_jax.sweep(spec, tmp_path / "calm")
+    spec, random = calm.manifest["spec"], np.random.default_rng(0)
     for _ in range(20):
         left = iter(range(random.integers(1, 20)))
 
