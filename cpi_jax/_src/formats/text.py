@@ -131,8 +131,8 @@ def column_key(cell: str) -> str:
 
 
 def warn_of_unused(columns: list[str]) -> None:
-    if columns:
-        warnings.warn(f"These columns are not used: {', '.join(columns)[:200]}.", stacklevel=2)
+    if named := [column for column in columns if any(map(str.isalnum, column))]:
+        warnings.warn(f"These columns are not used: {', '.join(named)[:200]}.", stacklevel=2)
 
 
 @contextlib.contextmanager
