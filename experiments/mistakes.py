@@ -37,7 +37,7 @@ MISTAKES = {
         "algorithms/gain_test.py",
         "delta, ledger = ledger.open_bound(wanted)",
         "delta, _ = ledger.open_bound(wanted)",
-        "certificate.py::test_all_the_bounds_of_a_run_spend_less_than_its_delta",
+        "certificate.py::test_every_bound_of_a_run_takes_a_share_of_delta_of_its_own",
     ),
     "Leaving out a return's cut tail": Mistake(
         "sampling/rollouts.py",
@@ -151,7 +151,7 @@ MISTAKES = {
         "algorithms/cpi.py",
         "Blend(base, greedy,",
         "Blend(state.policy, greedy,",
-        "audit.py::test_no_claim_is_false_on_simulators_with_full_mixtures_of_networks",
+        "certificate.py::test_what_compressing_a_full_mixture_loses_counts_against_the_update",
     ),
     "Reusing a program after its code has changed": Mistake(
         "policies/stamp.py",

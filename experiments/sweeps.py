@@ -62,7 +62,8 @@ def speed(folder):
 def kills(folder):
     """Each kill comes a random time after the process has added a run."""
     spec, moments = garnets(20, 20, 2e5, "[methods.cpi]\n[methods.pg]"), random.Random(0)
-    finish(start(folder, spec, "calm", JAX_NUM_CPU_DEVICES="1"))
+    finish(start(folder, spec, "one", JAX_NUM_CPU_DEVICES="1"))
+    finish(start(folder, spec, "calm", JAX_NUM_CPU_DEVICES="4"))
     counts = [0]
     for _ in range(20):
         process = start(folder, spec, "rough", JAX_NUM_CPU_DEVICES="4")
@@ -77,7 +78,11 @@ def kills(folder):
     print("Runs saved at each kill:", *counts[1:])
     for name in ("results.csv", "curves.csv"):
         same = (folder / "calm" / name).read_bytes() == (folder / "rough" / name).read_bytes()
-        print(f"{name} on 4 devices with kills {'equals' if same else 'DIFFERS FROM'} that on 1")
+        print(f"{name} after the kills {'equals' if same else 'DIFFERS FROM'} the undisturbed one")
+    one, four = (cpi_jax.Sweep(folder / name).results for name in ("one", "calm"))
+    for method, runs in one.select_dtypes("number").groupby(one["method"]):
+        gaps = (runs - four.loc[runs.index, runs.columns]).abs().max()
+        print(f"{method}, largest differences between 1 and 4 devices:", gaps[gaps > 0].to_dict())
 
 
 def memory(folder):

@@ -53,10 +53,10 @@ def test_no_two_blocks_of_a_run_share_a_key(spied):
     assert len(set(keys)) == len(keys) > 100
 
 
-def test_all_the_bounds_of_a_run_spend_less_than_its_delta(spied):
+def test_every_bound_of_a_run_takes_a_share_of_delta_of_its_own(spied):
     deltas, counts = np.array(spied[1]).T
     first_looks = np.append(True, (np.diff(counts) < 0) | (np.diff(deltas) != 0))
-    assert first_looks.sum() > 25  # Enough that the first share, used for each, would exceed δ.
+    assert len(set(deltas[first_looks])) == first_looks.sum() > 25
     assert deltas[first_looks].sum() <= 0.9 * 0.05
 
 
@@ -152,6 +152,22 @@ def test_a_mixture_draws_its_member_anew_in_every_lane_and_step():
     found = estimate.returns(problem, policy, KEY, rollouts=20_000, delta=1e-3)
     assert holds(found, 0.5 * (0.25**2 + 0.75**2))
     assert found.high - found.low < 0.02
+
+
+class AlwaysOne(cpi_jax.choosers.Chooser):
+    def choose(self, problem, policy, memory, meter, effort):
+        return always(1), memory, meter
+
+
+def test_what_compressing_a_full_mixture_loses_counts_against_the_update(monkeypatch):
+    # After one half step, making room gives all back, and a second half step only regains it.
+    monkeypatch.setattr("cpi_jax._src.algorithms.cpi.LARGEST_ALPHA", 0.5)
+    table = cpi_jax.tabular(0, [0, 1], 0, 1.0, [0.0, 1.0], True, discount=0.5).with_features([[1]])
+    found = cpi_jax.run(
+        table, CPI(chooser=AlwaysOne(), capacity=1), KEY, budget=1e6, init=always(0)
+    )
+    assert found.updates == 1
+    assert 0 < found.certificate.gain_at_least <= exact.values(table, found.policy)[0]
 
 
 def test_a_reward_is_that_of_its_outcome_and_not_the_mean():
