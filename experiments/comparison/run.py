@@ -1,7 +1,8 @@
 """CPI against policy gradients and API: python experiments/comparison/run.py OUT
 
 It runs tuning.toml, writes each method's best setting into headline.toml, runs that, and prints
-the table. The same command resumes. With JAX_NUM_CPU_DEVICES=2 it uses two cores.
+the tables and draws the figures of docs/comparison.md.
+The same command resumes. With JAX_NUM_CPU_DEVICES=2 it uses two cores.
 """
 
 import json
@@ -12,6 +13,7 @@ from pathlib import Path
 import cpi_jax
 
 HERE = Path(__file__).parent
+FIGURES = HERE.parents[1] / "docs" / "figures"
 TABLE_SEEDS, OTHER_SEEDS = 10, 5
 
 
@@ -71,15 +73,22 @@ def main(out):
     spec = headline(tomllib.loads((HERE / "tuning.toml").read_text()), tuned.results)
     (HERE / "headline.toml").write_text(spec)
     found = cpi_jax.sweep(HERE / "headline.toml", out / "headline", progress=progress)
-    for sweep in (tuned, found):
-        for name, figure in cpi_jax.plot(sweep).items():
-            figure.savefig(sweep.directory / f"{name}.png", dpi=90)
+    report(found)
+
+
+def report(found):
+    figures = cpi_jax.plot(found)
+    for name in ("curves", "losses"):
+        figures[name].savefig(FIGURES / f"comparison-{name}.png", dpi=80)
     summary = found.summary()
     print_table(
         summary,
         lambda r: f"{r.start_return:.4g} [{r.start_return_low:.4g}, {r.start_return_high:.4g}]",
     )
-    print_table(summary, lambda r: f"{r.losing_share:.0%}, {r.largest_loss:.2g}")
+    print_table(
+        summary,
+        lambda r: f"{r.losing_share:.0%}, {r.largest_loss:.2g}" if r.largest_loss else "none",
+    )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The figures of a sweep. Bars and bands are 95% intervals."""
 
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -135,6 +136,9 @@ def _curves(runs: pd.DataFrame, points: pd.DataFrame, colours: Colours) -> Figur
             )
             _band(axes, grid, found, **_line(colours, variant))
         _logarithmic(axes)
+        (low, high), noise = axes.get_ylim(), part["gain_error"].median()
+        if high - low < 4 * noise:  # Do not magnify rounding into what looks like a difference.
+            axes.set_ylim(low - 20 * noise, high + 20 * noise)
         noun = "cost" if (own_runs["objective"] == "cost").any() else "return"
         axes.set(xlabel=clock.replace("_", " "), ylabel=f"{noun} from starts (IQM)")
     return _with_legend(figure, colours)
@@ -180,7 +184,7 @@ def _panels(
     figure.set_size_inches(2.5 + 3.8 * columns, 0.6 + height * rows)
     for place, ((title,), part) in enumerate(parts, 1):
         axes = figure.add_subplot(rows, columns, place)
-        axes.set_title(textwrap.fill(title, 40), fontsize="medium")
+        axes.set_title(textwrap.fill(re.sub(", ?", ", ", title), 40), fontsize="medium")
         yield axes, part
 
 
