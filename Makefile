@@ -17,7 +17,7 @@ demo: setup
 	$(BIN)/python experiments/demo.py out/demo.png
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # gymnax would hold JAX back.
 test-newest:

@@ -15,7 +15,11 @@ import numpy as np
 from cpi_jax._src.base.errors import InputError
 
 MAX_BYTES = 8 * 2**30  # Of any one file, unpacked.
-_DAMAGE = OSError, EOFError, ValueError, TypeError, SyntaxError, RuntimeError, OverflowError
+_DAMAGE = (
+    *(OSError, EOFError, ValueError, TypeError, SyntaxError, RuntimeError, OverflowError),
+    *(zipfile.BadZipFile, zlib.error, tokenize.TokenError),
+    SystemError,  # From Python 3.12's tokenizer, on a header with a NUL in it.
+)
 
 
 def read_archive(path: Path, content: bytes | None = None) -> dict[str, np.ndarray]:
@@ -55,6 +59,6 @@ def _read(file: IO[bytes], size: int) -> np.ndarray:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (*_DAMAGE, zipfile.BadZipFile, zlib.error, tokenize.TokenError) as error:
+    except _DAMAGE as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {path} as a NumPy file: {reason}") from None
