@@ -27,9 +27,9 @@ def load(folder):
     return table, cpi_jax.read_policy(folder / "expertPolicy.csv", table)
 
 
-def improve(table, clinicians, seed, budget=BUDGET):
+def improve(table, clinicians, seed, budget=BUDGET, **options):
     problem = table.with_discount(DISCOUNT).with_restart("mixed")
-    return cpi_jax.solve(problem, seed=seed, budget=budget, init=clinicians)
+    return cpi_jax.solve(problem, cpi_jax.CPI(**options), seed=seed, budget=budget, init=clinicians)
 
 
 def main(folder, seeds):
