@@ -113,7 +113,7 @@ def read_weights(path: str | os.PathLike[str], table: TabularMDP) -> np.ndarray:
     table = require_table(table, "A file of weights")
     with naming(path := Path(path)):
         weights = _read(path, lambda rows: _weights(rows, table))
-        return state_distribution("The", np.atleast_1d(weights.squeeze()), table.num_states)
+        return state_distribution("The state", np.atleast_1d(weights.squeeze()), table.num_states)
 
 
 def write_policy(

@@ -29,8 +29,12 @@ _edition: Any = jax.make_user_context("")
 
 
 def stamped(problem: P, *policies: Policy) -> P:
-    """`problem`, with a static hash of its own code and of these policies', if they have any."""
-    if needs_only_gathers(problem, *policies):
+    """`problem`, with a static hash of its own code and of these policies', if they have any.
+
+    Hashing takes about 0.1 s and leaves 0.3 MB in JAX's caches. So a run keeps its stamp for its
+    report: only our own code ever holds a stamped problem.
+    """
+    if problem.stamp or needs_only_gathers(problem, *policies):
         return problem
     return problem._replace(stamp=hash_of_code(problem, *policies))
 

@@ -187,9 +187,7 @@ def state_distribution(name: str, weights: Any, num_states: int) -> np.ndarray:
     except (TypeError, ValueError):
         raise InputError(f"{name} weights must be an array, with one per state.") from None
     if weights.shape != (num_states,):
-        raise InputError(
-            f"{name} weights must be {num_states}, one per state, not {weights.shape}."
-        )
+        raise InputError(f"{name} weights need the shape ({num_states},), not {weights.shape}.")
     if not ((weights >= 0).all() and 0 < weights.sum() < np.inf):
         raise InputError(f"{name} weights must be finite, non-negative and not all zero.")
     return weights if abs(weights.sum() - 1) <= NEGLIGIBLE else weights / weights.sum()
