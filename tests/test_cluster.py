@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 
+import pandas as pd
 import pytest
 
 import cpi_jax
@@ -59,5 +60,8 @@ def test_a_sweep_outlives_a_worker_and_equals_a_local_one(tmp_path):
         assert sorted(worker.poll() is None for worker in workers.values()) == [False, True]
     near = cpi_jax.sweep(SPEC, tmp_path / "near")
     assert (near.results["score"] > 0.9).all()
-    for name in ("results.csv", "curves.csv"):
-        assert (tmp_path / "far" / name).read_bytes() == (tmp_path / "near" / name).read_bytes()
+    far = cpi_jax.Sweep(tmp_path / "far")
+    assert far.results["simulator_steps"].equals(near.results["simulator_steps"])
+    # With another number of devices, XLA rounds the last bit of a float32 differently.
+    for ours, theirs in [(far.results, near.results), (far.curves, near.curves)]:
+        pd.testing.assert_frame_equal(ours, theirs, rtol=1e-5, atol=1e-5)

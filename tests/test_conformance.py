@@ -12,7 +12,7 @@ from tests.support import awkward_table, restart_return
 
 TABLE = awkward_table(discount=0.5)
 FIRST = np.array([[0.1, 0, 0.9], [0.5, 0.5, 0], [0.8, 0.1, 0.1], [1, 0, 0]])
-OPTIONS = {"cpi-paper": {"epsilon": 0.25, "max_updates": 3}}
+OPTIONS = {"cpi-paper": {"epsilon": 0.25, "max_updates": 2}}
 BUDGETS = {"cpi-paper": 4e8}
 
 

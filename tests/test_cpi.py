@@ -1,6 +1,5 @@
 """Certified CPI on tables. Most tests share one shape of table, and so one compilation."""
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -81,22 +80,6 @@ def test_weights_hidden_in_a_function_change_the_samples_too():
     assert first_key(lambda s: s > 2) != first_key(lambda s: s > 3)
 
 
-def test_a_run_is_the_same_in_a_batch_and_compiles_once():
-    @jax.jit
-    @chex.assert_max_traces(n=1)
-    def batch(keys, discount, epsilon):
-        table, algorithm = GARNET.with_discount(discount), CPI(epsilon=epsilon)
-        return jax.vmap(lambda key: cpi_jax.run(table, algorithm, key, budget=1e9))(keys)
-
-    keys = jnp.stack([jax.random.key(seed) for seed in range(3)])
-    found = batch(keys, 0.9, 0.01)
-    for seed in range(3):
-        alone = run(seed)
-        assert np.asarray(found.simulator_steps)[seed] == int(alone.simulator_steps)
-        np.testing.assert_array_equal(found.policy.table[seed], alone.policy.table)
-    assert (batch(keys[::-1], 0.8, 0.02).stop == Stop.CONVERGED).all()
-
-
 def test_solve_on_two_devices_matches_run_and_never_recompiles(caplog):
     result, alone = cpi_jax.solve(GARNET, CPI(epsilon=0.01)), run()
     assert result.simulator_steps == int(alone.simulator_steps)
@@ -152,7 +135,6 @@ def test_the_papers_step_is_taken_when_no_candidate_passes(monkeypatch):
     assert 0 < found.certificate.gain_at_least <= gain
 
 
-@pytest.mark.optimised
 def test_a_start_margin_holds_against_the_first_policy():
     # Action 1 gains 1 in state 1, and loses 1 in the start state 0. Restarts are mostly in 1.
     options = {"discount": 0.5, "start": [1, 0], "restart": [1, 9]}

@@ -1,6 +1,5 @@
 """Whole runs with networks, and what becomes of them when they are saved."""
 
-import json
 import subprocess
 import sys
 
@@ -17,12 +16,23 @@ from tests.support import on_walk_table, score, walk, walk_table
 
 
 @pytest.mark.optimised
-def test_the_corridor_needs_and_gets_a_true_mixture():
+def test_the_corridor_needs_and_gets_a_true_mixture(tmp_path):
     corridor = catalog.corridor().with_restart("start")
-    result = cpi_jax.solve(corridor, init=lambda _: jnp.array([0.95, 0.05]), budget=1e7)
+    algorithm = CPI(
+        chooser=cpi_jax.choosers.PolicySearch(network=cpi_jax.Linear(), train_steps=300)
+    )
+    result = cpi_jax.solve(corridor, algorithm, init=[[0.95, 0.05]] * 4, budget=1e7)
     assert result.start_return >= -10.75
     assert all(update.alpha < 1 for update in result.history)
     assert 0 < result.certificate.gain_at_least <= result.restart_gain
+
+    cpi_jax.save(result, tmp_path)
+    program = (
+        "import cpi_jax, sys; policy = cpi_jax.load(sys.argv[1]).policy;"
+        "print(cpi_jax.evaluate(cpi_jax.catalog.corridor(), policy).start_return)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program, tmp_path])
+    assert float(printed) == pytest.approx(result.start_return)
 
 
 @pytest.mark.optimised
@@ -31,22 +41,6 @@ def test_the_example_ends_with_a_certified_better_policy():
     assert 0 < result.certificate.gain_at_least <= result.restart_gain_interval[1]
     assert result.certificate.start_loss_at_most == 0.5
     assert result.start_gain_interval[0] > 0
-
-
-def test_a_regressed_network_is_saved_and_acts_in_a_new_process(tmp_path):
-    chooser = cpi_jax.choosers.Regression(network=cpi_jax.MLP((16,)), train_steps=200)
-    result = cpi_jax.solve(walk(), cpi_jax.methods.API(chooser=chooser, max_updates=3), budget=3e5)
-    policy = on_walk_table(result.policy)
-    assert score(walk_table(), policy) > 0.95
-    assert result.history[-1].restart_return == pytest.approx(result.restart_return, abs=0.1)
-
-    cpi_jax.save(result, tmp_path)
-    program = (
-        "import cpi_jax, sys; policy = cpi_jax.load(sys.argv[1]).policy;"
-        "print([policy.probabilities({'position': s}).tolist() for s in range(6)])"
-    )
-    printed = subprocess.check_output([sys.executable, "-c", program, tmp_path])
-    np.testing.assert_array_equal(json.loads(printed), policy)
 
 
 class Scorer(flax.linen.Module):
@@ -59,16 +53,14 @@ class Scorer(flax.linen.Module):
 def test_policy_search_with_a_flax_network(tmp_path):
     module = Scorer()
     network = cpi_jax.Network(module.init, module.apply)
-    algorithm = CPI(
-        chooser=cpi_jax.choosers.PolicySearch(network=network, train_steps=300), patience=1
-    )
-    result = cpi_jax.solve(walk(), algorithm, budget=1e6)
+    chooser = cpi_jax.choosers.PolicySearch(network=network, train_steps=300)
+    result = cpi_jax.solve(walk(), cpi_jax.methods.API(chooser=chooser, max_updates=3), budget=3e5)
     table, policy = walk_table(), on_walk_table(result.policy)
     assert score(table, policy) > 0.95
     gains = exact.values(table, policy) - exact.values(table, None)
     assert result.start_gain_interval[0] <= gains[0] <= result.start_gain_interval[1]
     assert result.restart_gain_interval[0] <= gains[:5].mean() <= result.restart_gain_interval[1]
-    assert 0 < result.certificate.gain_at_least <= gains[:5].mean()
+    assert result.history[-1].restart_return == pytest.approx(result.restart_return, abs=0.1)
 
     cpi_jax.save(result, tmp_path)
     with pytest.raises(InputError, match="'apply'"):

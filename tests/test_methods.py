@@ -13,6 +13,7 @@ from cpi_jax.choosers import ExactGreedy
 from tests.support import (
     awkward_table,
     from_dense,
+    load_saved,
     on_walk_table,
     random_dense,
     restart_return,
@@ -189,7 +190,7 @@ def test_baselines_learn_with_networks(kind):
 
 
 def test_a_softmax_network_is_saved_and_continued(tmp_path):
-    result = cpi_jax.solve(walk(), methods.PG(), budget=2e4)
+    result = load_saved("softmax")
     cpi_jax.save(result, tmp_path)
     policy = cpi_jax.load(tmp_path).policy
     np.testing.assert_array_equal(on_walk_table(policy), on_walk_table(result.policy))

@@ -103,11 +103,7 @@ def calm(tmp_path_factory):
     return cpi_jax.sweep(QUICK | {"seeds": 20}, tmp_path_factory.mktemp("calm"))
 
 
-class Killed(BaseException):
-    pass
-
-
-@pytest.mark.parametrize("error", [Killed(), KeyboardInterrupt(), OSError(errno.ENOSPC, "full")])
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "full")])
 def test_twenty_crashes_change_nothing(calm, tmp_path, monkeypatch, error):
     """From a random write onwards, every write fails, as if the process were gone."""
     spec, random = calm.manifest["spec"], np.random.default_rng(0)

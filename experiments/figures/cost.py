@@ -89,7 +89,8 @@ def main(quick):
     for name, chooser in choosers.items():
         algorithm = cpi_jax.CPI(epsilon=epsilon, chooser=chooser)
         runs = [
-            cpi_jax.run(table, algorithm, jax.random.key(seed), budget=1e9) for seed in range(15)
+            cpi_jax.run(table, algorithm, jax.random.key(seed), budget=1e9)
+            for seed in range(3 if quick else 15)
         ]
         assert all(run.stop == cpi_jax.Stop.CONVERGED for run in runs)
         costs[name] = float(np.median([int(run.simulator_steps) for run in runs]))
