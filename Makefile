@@ -45,7 +45,7 @@ gpu: setup
 	$(BIN)/python -m pip install --quiet --editable '.[cuda]'
 	$(BIN)/python -c "import jax; print(jax.devices('gpu'))"
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(MAKE) test
-	$(BIN)/python experiments/audit.py
+	$(BIN)/python -m experiments.audit
 	$(MAKE) benchmarks PEER_PACKAGES="'jax[cuda12]'"
 	$(BIN)/python -m experiments.benchmarks growth
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python experiments/sweeps.py speed memory

@@ -7,9 +7,11 @@ from . import theory as theory
 from ._src.algorithms.cpi import CPI as CPI
 from ._src.algorithms.driver import Run as Run
 from ._src.algorithms.driver import run as run
+from ._src.algorithms.interface import Claims as Claims
 from ._src.algorithms.interface import Stop as Stop
 from ._src.base.errors import InputError as InputError
 from ._src.base.pytree import static as static
+from ._src.confidence import Evidence as Evidence
 from ._src.formats.arrays import from_arrays as from_arrays
 from ._src.formats.gymnax_envs import from_gymnax as from_gymnax
 from ._src.formats.models import read_model as read_model
@@ -26,9 +28,11 @@ from ._src.policies.policy import Policy as Policy
 from ._src.problem.build import tabular as tabular
 from ._src.problem.simulator import Problem as Problem
 from ._src.problem.table import TabularMDP as TabularMDP
+from ._src.runs.certify import certify as certify
 from ._src.runs.evaluate import evaluate as evaluate
 from ._src.runs.exact import Exact as Exact
 from ._src.runs.result import Certificate as Certificate
+from ._src.runs.result import Comparison as Comparison
 from ._src.runs.result import Evaluation as Evaluation
 from ._src.runs.result import Result as Result
 from ._src.runs.solve import solve as solve

@@ -9,6 +9,7 @@ from cpi_jax._src.sampling.estimators import (
     returns,
 )
 from cpi_jax._src.sampling.occupancy import StateSample, occupancy, states
+from cpi_jax._src.sampling.pairs import sample_gain
 from cpi_jax._src.sampling.samples import sample_examples
 
 __all__ = [
@@ -21,5 +22,6 @@ __all__ = [
     "policy_advantage",
     "returns",
     "sample_examples",
+    "sample_gain",
     "states",
 ]

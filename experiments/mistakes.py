@@ -22,19 +22,19 @@ class Mistake(NamedTuple):
 
 MISTAKES = {
     "Testing on samples that the chooser saw": Mistake(
-        "algorithms/cpi.py",
-        "meter.lend(test_key,",
-        "meter.lend(chooser_key,",
+        "algorithms/loop.py",
+        "meter._replace(key=key).settle(lent)",
+        "meter._replace(key=chooser_key).settle(lent)",
         "certificate.py::test_no_two_blocks_of_a_run_share_a_key",
     ),
     "Looking repeatedly at a fixed-sample bound": Mistake(
         "confidence.py",
-        "(weighted - _boundary(variation, delta))",
-        "(weighted - jnp.sqrt(2 * variation * jnp.log(1 / delta)))",
+        "_boundary(self.sums.penalties, delta)) /",
+        "jnp.sqrt(2 * self.sums.variation * jnp.log(1 / delta))) /",
         "confidence.py::test_bounds_hold_at_all_times_at_once",
     ),
     "Not charging δ for every candidate": Mistake(
-        "algorithms/gain_test.py",
+        "algorithms/certify/gain.py",
         "delta, ledger = ledger.open_bound(wanted)",
         "delta, _ = ledger.open_bound(wanted)",
         "certificate.py::test_every_bound_of_a_run_takes_a_share_of_delta_of_its_own",
@@ -46,7 +46,7 @@ MISTAKES = {
         "estimators.py::test_a_cut_tail_is_bracketed_even_if_its_range_excludes_zero",
     ),
     "Leaving the cut in d out of the bound on OPT": Mistake(
-        "algorithms/stop_test.py",
+        "algorithms/certify/optimality.py",
         "highs[0] + bias",
         "highs[0]",
         "certificate.py::test_the_bound_on_opt_allows_for_what_lies_beyond_a_cut[walk]",
@@ -59,14 +59,14 @@ MISTAKES = {
     ),
     "Continuing from a policy with the keys that selected it": Mistake(
         "algorithms/interface.py",
-        "fingerprint(policy, problem.example_view())",
-        "0",
+        "fingerprint(policy))",
+        "0)",
         "cpi.py::test_continuing_from_another_policy_uses_other_samples",
     ),
     "Allowing each update its own margin under D": Mistake(
-        "algorithms/cpi.py",
-        "state.first, candidate,",
-        "state.policy, candidate,",
+        "algorithms/certify/gain.py",
+        "bar.first, candidate,",
+        "bar.policy, candidate,",
         "cpi.py::test_a_start_margin_holds_against_the_first_policy",
     ),
     "Keeping the first episodes to finish": Mistake(
@@ -125,8 +125,8 @@ MISTAKES = {
     ),
     "Letting float32 sums stall": Mistake(
         "confidence.py",
-        "terms.sum(-1) - self.lost",
-        "terms.sum(-1)",
+        "term.sum(-1) - lost",
+        "term.sum(-1)",
         "confidence.py::test_sums_do_not_stall_in_float32",
     ),
     "Trusting a long float32 sum of repeats": Mistake(
@@ -136,7 +136,7 @@ MISTAKES = {
         "certificate.py::test_the_mean_of_many_repeats_stays_inside_its_bracket",
     ),
     "Certifying a step for which 1 − α is 1": Mistake(
-        "algorithms/mixing.py",
+        "algorithms/certify/optimality.py",
         " - ROUNDING * width / (1 - discount)",
         "",
         "certificate.py::test_a_step_too_small_for_float32_is_not_certified",
@@ -148,16 +148,65 @@ MISTAKES = {
         "certificate.py::test_the_meter_counts_past_int32",
     ),
     "Compressing a full mixture after its test": Mistake(
-        "algorithms/cpi.py",
-        "Blend(base, greedy,",
-        "Blend(state.policy, greedy,",
+        "algorithms/certify/gate.py",
+        "Blend(base, newcomer,",
+        "Blend(state.policy, newcomer,",
         "certificate.py::test_what_compressing_a_full_mixture_loses_counts_against_the_update",
     ),
     "Reusing a program after its code has changed": Mistake(
-        "policies/stamp.py",
-        "stamp=hash_of_code(problem, *policies)",
-        "stamp=''",
-        "certificate.py::test_code_whose_globals_have_changed_is_compiled_again",
+        "base/freeze.py",
+        "self.digest = digest.digest()",
+        "self.digest = bytes(32)",
+        "freezing.py::test_code_whose_globals_have_changed_is_compiled_again",
+    ),
+    "Freezing one draw of randomness that is not from the key": Mistake(
+        "base/freeze.py",
+        "if moved or seeded or first.digest != second.digest:",
+        "if False:",
+        "freezing.py::test_every_function_of_a_problem_is_checked",
+    ),
+    "Trusting two traces that agree": Mistake(
+        "base/freeze.py",
+        "if moved or seeded or first.digest",
+        "if first.digest",
+        "freezing.py::test_a_draw_is_caught_even_if_every_trace_agrees",
+    ),
+    "Reporting the evaluation that picked the best policy": Mistake(
+        "algorithms/certify/gate.py",
+        "select(linked, chain, closing.proved)",
+        "select(linked, chain, closing.proved._replace(gain=jnp.where(closing.replaced, "
+        "record.spending.accepted.gain + record.spending.best.gain, closing.proved.gain)))",
+        "audit.py::test_no_claim_is_false_for_learners_that_collapse_break_or_gamble",
+    ),
+    "Skipping a sample that is too long to pay for": Mistake(
+        "sampling/pairs.py",
+        "(pairs.valid.sum() == count)",
+        "pairs.valid.any()",
+        "certify.py::test_a_horizon_that_cannot_be_paid_for_ends_the_test",
+    ),
+    "Averaging rewards over a geometric horizon": Mistake(
+        "sampling/pairs.py",
+        "(noise.action, noise.world)",
+        "(noise.action,)",
+        "certify.py::test_both_horizons_give_the_exact_gain_within_the_range",
+    ),
+    "Giving each closing test all of the δ that is left": Mistake(
+        "algorithms/certify/closing.py",
+        "delta, delta / 2)",
+        "delta, delta)",
+        "certificate.py::test_every_bound_of_a_run_takes_a_share_of_delta_of_its_own[learner]",
+    ),
+    "Crediting a challenger's bound to the policy that is kept": Mistake(
+        "algorithms/certify/closing.py",
+        "jnp.where(of_challenger, -jnp.inf, bounds)",
+        "bounds",
+        "gate.py::test_a_challenger_must_keep_the_start_margin",
+    ),
+    "Accepting a candidate after it has broken": Mistake(
+        "sampling/rollouts.py",
+        "jnp.where(bad, jnp.nan,",
+        "jnp.where(bad, 1.0,",
+        "gate.py::test_a_proposal_that_breaks_only_beyond_the_restarts_is_rejected_in_its_test",
     ),
 }
 

@@ -1,26 +1,41 @@
 import pytest
 
-from experiments.audit import FAMILIES, auditor, total
+from experiments.audit.models import FAMILIES
+from experiments.audit.runs import auditor, total
 
 pytestmark = pytest.mark.optimised
 
 
+def audited(kind, families, seeds, **options):
+    one_run = auditor(kind, **options)
+    return total(one_run(family, seed, 0.05) for family in families for seed in range(seeds))
+
+
 def test_no_claim_is_false_on_tables():
-    one_run = auditor()
-    found = total(one_run(family, seed, 0.05) for family in FAMILIES for seed in range(8))
-    assert found.false_runs <= 0.05 * 40
+    found = audited("table", FAMILIES, 8)
+    assert found.false_runs == 0
     assert found.updates >= 2 * 40
     assert found.converged > 0
 
 
 def test_no_claim_is_false_on_simulators_with_full_mixtures_of_networks():
-    one_run = auditor(simulated=True)
-    found = total(one_run(family, seed, 0.05) for family in FAMILIES[:2] for seed in range(2))
+    found = audited("mixture", FAMILIES[:2], 2)
     assert found.false_runs == 0
     assert found.compressions >= 3
 
 
-def test_the_audit_catches_a_broken_bound():
-    one_run = auditor(broken=True)
-    for family in ("tied", "barely worse"):
-        assert total(one_run(family, seed, 0.05) for seed in range(8)).false_runs > 2
+def test_no_claim_is_false_for_learners_that_collapse_break_or_gamble():
+    found = audited("scripted", FAMILIES, 10)
+    assert found.false_runs == 0
+    assert min(found.replaced, found.rejected) >= 5
+
+
+def test_no_verdict_is_false():
+    found = audited("certify", FAMILIES, 8)
+    assert found.false_runs == 0
+    assert found.updates >= 10
+
+
+@pytest.mark.parametrize("kind", ["table", "scripted", "certify"])
+def test_the_audit_catches_a_broken_bound(kind):
+    assert audited(kind, ("tied", "barely worse"), 10, broken=True).false_runs >= 5

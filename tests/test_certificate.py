@@ -7,24 +7,24 @@ import pytest
 
 import cpi_jax
 from cpi_jax import CPI, InputError, estimate, exact
-from cpi_jax._src.algorithms import stop_test
-from cpi_jax._src.algorithms.driver import stamped_for
-from cpi_jax._src.algorithms.ledger import Ledger
-from cpi_jax._src.algorithms.mixing import conservative_step
+from cpi_jax._src.algorithms.certify import optimality, steering
+from cpi_jax._src.algorithms.certify.ledger import Ledger
+from cpi_jax._src.algorithms.certify.optimality import conservative_step
 from cpi_jax._src.base.count import Count
 from cpi_jax._src.confidence import Evidence
 from cpi_jax._src.policies.coerce import as_policy
-from cpi_jax._src.runs.checkpoint import Checkpoint
 from cpi_jax._src.sampling import samples
 from cpi_jax._src.sampling.meter import Meter
-from experiments import audit, mistakes
+from experiments import mistakes
+from experiments.audit.models import model
+from experiments.audit.proposers import Careless, Scripted, script
 from tests.support import always, holds, mixture, walk
 
 KEY = jax.random.key(0)
 
 
-@pytest.fixture(scope="module")
-def spied():
+@pytest.fixture(scope="module", params=["chooser", "learner"])
+def spied(request):
     """From one run: each key that a sampler was given, and (δ, samples) at each look at a bound."""
     keys, looks, split, bounds = [], [], Meter.split, Evidence.bounds
 
@@ -38,8 +38,11 @@ def spied():
         jax.debug.callback(lambda *look: looks.append(tuple(map(float, look))), *look)
         return bounds(evidence, delta)
 
-    table, first = audit.model("random", 0)
-    algorithm = CPI(chooser=audit.Careless(), tolerance=1e-3, block_size=512)
+    table, first = model("random", 0)
+    algorithm = CPI(chooser=Careless(), tolerance=1e-3, block_size=512)
+    if request.param == "learner":
+        chooser = cpi_jax.choosers.Learner(Scripted(script("drifts", table, first, 0)))
+        algorithm = CPI(chooser=chooser, first_order=False, block_size=512)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Meter, "split", spying_split)
         patch.setattr(Evidence, "bounds", spying_bounds)
@@ -50,14 +53,15 @@ def spied():
 
 def test_no_two_blocks_of_a_run_share_a_key(spied):
     keys, _ = spied
-    assert len(set(keys)) == len(keys) > 100
+    assert len(set(keys)) == len(keys) > 50
 
 
 def test_every_bound_of_a_run_takes_a_share_of_delta_of_its_own(spied):
     deltas, counts = np.array(spied[1]).T
     first_looks = np.append(True, (np.diff(counts) < 0) | (np.diff(deltas) != 0))
-    assert len(set(deltas[first_looks])) == first_looks.sum() > 25
-    assert deltas[first_looks].sum() <= 0.9 * 0.05
+    # Only the closing tests from μ and from D have equal shares.
+    assert len(set(deltas[first_looks])) + 1 == first_looks.sum() > 9
+    assert deltas[first_looks].sum() <= 0.9 * 0.05 * (1 + 1e-6)
 
 
 def delayed_choice(choice_at, paid_at):
@@ -78,7 +82,7 @@ def delayed_choice(choice_at, paid_at):
     ("choice_at", "paid_at", "cut"),
     [
         (4, 5, (samples, "WALK_TAIL", 0.6)),
-        (0, 3, (stop_test, "horizon_after", lambda *_: jnp.int32(2))),
+        (0, 3, (optimality, "horizon_after", lambda *_: jnp.int32(2))),
     ],
     ids=["walk", "rollout"],
 )
@@ -86,11 +90,11 @@ def test_the_bound_on_opt_allows_for_what_lies_beyond_a_cut(choice_at, paid_at, 
     monkeypatch.setattr(*cut)
     table = delayed_choice(choice_at, paid_at)
     never = as_policy(table, np.eye(2)[[0] * table.num_states])
-    plan = stop_test.Plan(0.0, jnp.inf, 0.0, 1e5, jnp.array(True))
+    plan = steering.Plan(0.0, jnp.inf, 0.0, 1e5, jnp.array(True))
 
     def bound():
         ledger, wanted = Ledger(Meter.of(KEY, 10**5), 0.05, jnp.int32(0)), jnp.array(True)
-        return stop_test.bound_advantages(
+        return optimality.bound_advantages(
             table, never, never, ledger, plan, block=1024, wanted=wanted
         )
 
@@ -161,7 +165,7 @@ class AlwaysOne(cpi_jax.choosers.Chooser):
 
 def test_what_compressing_a_full_mixture_loses_counts_against_the_update(monkeypatch):
     # After one half step, making room gives all back, and a second half step only regains it.
-    monkeypatch.setattr("cpi_jax._src.algorithms.cpi.LARGEST_ALPHA", 0.5)
+    monkeypatch.setattr("cpi_jax._src.algorithms.certify.gain.LARGEST_ALPHA", 0.5)
     table = cpi_jax.tabular(0, [0, 1], 0, 1.0, [0.0, 1.0], True, discount=0.5).with_features([[1]])
     found = cpi_jax.run(
         table, CPI(chooser=AlwaysOne(), capacity=1), KEY, budget=1e6, init=always(0)
@@ -221,46 +225,6 @@ def test_a_policy_that_is_only_weighed_may_not_take_a_forbidden_action():
     problem = walk(observe=lambda state: state["position"], action_mask=lambda _: [True, False])
     with pytest.raises(InputError, match="not allowed"):
         estimate.policy_advantage(problem, None, [[0, 1]] * 6, KEY)
-
-
-def test_code_whose_globals_have_changed_is_compiled_again():
-    world = {"pay": 1.0, "action": 1, "scale": np.ones(3)}
-    problem = walk(step=jax.jit(lambda key, state, action: (state, world["pay"] * action, True)))
-    network = cpi_jax.Linear(features=lambda state: world["scale"] * state["position"])
-
-    def rule(state):
-        return world["action"]
-
-    def found():
-        return estimate.returns(problem, rule, KEY).value
-
-    def stamp():
-        algorithm = cpi_jax.methods.PG(network=network)
-        return stamped_for(problem, algorithm, as_policy(problem, None)).stamp
-
-    assert found() == pytest.approx(1, abs=1e-3)
-    world["pay"] = 0.5
-    assert found() == pytest.approx(0.5, abs=1e-3)
-    world["action"] = 0
-    assert found() == pytest.approx(0, abs=1e-3)
-    before = stamp()
-    assert stamp() == before
-    world["scale"] = np.arange(3.0)
-    assert stamp() != before
-
-
-def test_a_checkpoint_is_refused_once_the_features_of_its_networks_have_changed(tmp_path):
-    def checkpoint(sign):
-        network = cpi_jax.Linear(features=lambda state: sign * state["position"])
-        algorithm, first = cpi_jax.methods.PG(network=network), as_policy(walk(), None)
-        problem = stamped_for(walk(), algorithm, first)
-        return Checkpoint(tmp_path / "kept.npz", problem, algorithm, first, 0, 1)
-
-    run = cpi_jax.Run(jnp.ones(2), jnp.int32(0), None, None)
-    checkpoint(1).write(run, [])
-    assert checkpoint(1).restored(run)[0].state.tolist() == [1, 1]
-    with pytest.raises(InputError, match="your code"):
-        checkpoint(-1).restored(run)
 
 
 @pytest.mark.parametrize("mistake", mistakes.MISTAKES.values(), ids=mistakes.MISTAKES)

@@ -10,7 +10,6 @@ from jax.experimental.compilation_cache import compilation_cache
 
 import cpi_jax
 from cpi_jax._src.algorithms import driver
-from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.noise import Noise
 from cpi_jax._src.policies.coerce import as_policy
 from cpi_jax._src.policies.function import UniformPolicy
@@ -115,12 +114,11 @@ def test_an_executable_is_found_without_tracing_unless_it_holds_a_users_code(cac
 )
 def test_whole_runs_lower_for_cuda_without_callbacks_or_tf32(problem, algorithm, monkeypatch):
     def whole(problem, algorithm, words):
-        first, key = as_policy(problem, None), jax.random.wrap_key_data(words)
-        return jax.tree.leaves(
-            driver._run.__wrapped__(problem, algorithm, first, key, Count.of(1e6)).policy
-        )
+        run = cpi_jax.run(problem, algorithm, jax.random.wrap_key_data(words), budget=1e6)
+        return jax.tree.leaves(run.policy)
 
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(driver, "_run", driver._run.__wrapped__)  # Past what was traced for a CPU.
     lower = jax.export.export(jax.jit(whole), platforms=["cuda"])
     text = lower(problem, algorithm, jnp.zeros(2, jnp.uint32)).mlir_module()
     assert "stablehlo.while" in text

@@ -5,7 +5,9 @@ import pytest
 import scipy.optimize
 import scipy.special
 
-from cpi_jax._src.confidence import BETS, PENALTIES, Evidence, _boundary, share_of
+from cpi_jax import Evidence, InputError
+from cpi_jax._src.algorithms.certify.ledger import share_of, unspent
+from cpi_jax._src.confidence import BETS, PRIOR, _boundary
 
 
 @jax.jit
@@ -39,21 +41,49 @@ def test_bounds_hold_at_all_times_at_once(values, chances):
 
 @pytest.mark.parametrize("variation", [0.0, 0.3, 20.0, 1e4, 1e7])
 def test_boundary_is_just_above_the_exact_root(variation):
+    penalties = variation * (-np.log1p(-BETS) - BETS)
+
     def excess(s):
-        return scipy.special.logsumexp(BETS * s - PENALTIES * variation) - np.log(len(BETS) / 0.01)
+        return scipy.special.logsumexp(BETS * s - penalties, b=PRIOR) + np.log(0.01)
 
     root = scipy.optimize.brentq(excess, 0, 1e8)
-    assert root * (1 - 1e-6) <= _boundary(jnp.float32(variation), 0.01) <= root * 1.01
+    assert root * (1 - 1e-6) <= _boundary(jnp.float32(penalties), 0.01) <= root * 1.01
+    assert PRIOR.sum() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("count", [10, 1000])
+def test_without_noise_a_bound_is_just_beyond_what_an_unseen_loss_allows(count):
+    floor = 1 - 0.05 ** (1 / count)  # Or a loss of 1 at this rate would go unseen too often.
+    assert floor < -Evidence.empty(-1, 1).add(np.zeros(count)).bounds(0.05)[0] < 1.6 * floor
+
+
+def test_paired_returns_from_anywhere_can_be_fed_in():
+    differences = np.random.default_rng(0).normal(1, 2, 3000).clip(-9, 11)
+    evidence = Evidence.empty(-50, 50).add(differences[0]).add(list(differences[1:]))
+    lower, upper = evidence.bounds(0.01)
+    assert (evidence.count, evidence.label) == (3000, "finite-sample")
+    assert lower < 1 < upper < lower + 0.4
+    for bad in (51, np.nan):
+        with pytest.raises(InputError, match="outside the range"):
+            evidence.add([0, bad])
+        assert np.isnan(jax.jit(Evidence.add)(evidence, bad).bounds(0.01)).all()
+    with pytest.raises(InputError, match="shape"):
+        evidence.add(np.zeros((2, 5)))
+    with pytest.raises(InputError, match="low ≤ high"):
+        Evidence.empty(1, 0)
+    with pytest.raises(InputError, match="delta"):
+        evidence.bounds(5)
 
 
 def test_shares_of_delta_sum_to_delta():
     assert 0.0499 < share_of(0.05, np.arange(10**6)).sum() < 0.05
+    assert share_of(0.05, np.arange(7)).sum() + unspent(0.05, 7) == pytest.approx(0.05)
 
 
 def test_sums_do_not_stall_in_float32():
     sample, valid = jnp.full(3, 0.25), jnp.ones(3, bool)
     evidence = Evidence.empty(0.0, 1.0)
-    evidence = evidence._replace(sums=evidence.sums.at[0].set(2.0**27))
+    evidence = evidence._replace(sums=evidence.sums._replace(samples=jnp.full(2, 2.0**27)))
     evidence = jax.lax.fori_loop(0, 16_000, lambda _, e: e.add(sample, sample, valid), evidence)
     assert abs(int(evidence.count) - (2**27 + 48_000)) <= 16
 

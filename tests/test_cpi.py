@@ -124,7 +124,9 @@ class Fixed(cpi_jax.choosers.Chooser):
 
 
 def test_the_papers_step_is_taken_when_no_candidate_passes(monkeypatch):
-    monkeypatch.setattr("cpi_jax._src.algorithms.cpi.SMALLEST_ALPHA", 2.0)  # An empty ladder.
+    monkeypatch.setattr(
+        "cpi_jax._src.algorithms.certify.gain.SMALLEST_ALPHA", 2.0
+    )  # An empty ladder.
     table = cpi_jax.tabular(0, [0, 1], 0, 1.0, [0.0, 1.0], discount=0.5)
     algorithm = CPI(epsilon=0.05, chooser=Fixed(jnp.array([[0.0, 1.0]])), max_updates=3)
     found = cpi_jax.run(table, algorithm, jax.random.key(0), budget=1e7)
@@ -146,13 +148,31 @@ def test_a_start_margin_holds_against_the_first_policy():
 
     broken = CPI(start_margin=0.3, chooser=Fixed(jnp.full((2, 2), jnp.nan)))
     found = cpi_jax.run(table, broken, jax.random.key(0), budget=1e7, init=[[1, 0]] * 2)
-    assert found.stop == Stop.FAILED
-    assert np.isnan(found.certificate.gain_at_least)
+    assert (found.stop, found.updates, found.certificate.gain_at_least) == (Stop.STALLED, 0, 0)
+    assert found.policy.table.tolist() == [[1, 0]] * 2
+
+
+@pytest.mark.parametrize("kind", [cpi_jax.methods.FixedStep, cpi_jax.methods.PaperCPI])
+@pytest.mark.filterwarnings("ignore:One estimate")
+def test_no_judge_takes_a_broken_proposal(kind):
+    table = cpi_jax.tabular([0, 0, 1], [0, 1, 0], 1, 1.0, [0.0, 1.0, 0.0], discount=0.5)
+    options = {"epsilon": 0.25} if kind is cpi_jax.methods.PaperCPI else {}
+    for proposal in ([[0, 1], [0, 1]], [[0, 1], [np.nan, 0]]):
+        algorithm = kind(chooser=Fixed(jnp.float32(proposal)), **options)
+        found = cpi_jax.run(table, algorithm, jax.random.key(0), budget=1e8)
+        assert (found.stop, found.updates) == (Stop.STALLED, 0)
 
 
 @pytest.mark.parametrize(
     "options",
-    [{"delta": 0}, {"delta": 1}, {"epsilon": -1}, {"epsilon": 1, "tolerance": 1}, {"chooser": "x"}],
+    [
+        {"delta": 0},
+        {"delta": 1},
+        {"epsilon": -1},
+        {"epsilon": 1, "tolerance": 1},
+        {"chooser": "x"},
+        {"epsilon": 1, "first_order": False},
+    ],
 )
 def test_bad_settings_are_refused(options):
     with pytest.raises(InputError):

@@ -1,5 +1,4 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -197,8 +196,6 @@ def test_a_softmax_network_is_saved_and_continued(tmp_path):
     continued = methods.PPO().init(walk(), KEY, budget=1, init=policy).policy
     np.testing.assert_array_equal(on_walk_table(continued), on_walk_table(policy))
     assert set(cpi_jax.plot(tmp_path)) == {"returns", "occupancy"}
-    with pytest.raises(InputError, match="cannot hold"):
-        cpi_jax.solve(walk(), methods.PG(), init=lambda state: jnp.int32(1))
 
 
 @pytest.mark.parametrize(

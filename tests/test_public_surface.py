@@ -30,9 +30,12 @@ from tests.support import SAVED, load_saved
 
 SNAPSHOT = Path(__file__).with_name("public_surface.txt")
 REFERENCE = Path(__file__).parents[1] / "docs" / "reference.md"
+CERTIFY = "certify chain:n=3 --policy uniform --baseline uniform --budget 1e5"
 
 # Users read these, and never build them.
-RESULTS = "Certificate Evaluation Result Run SweepPlan Estimate StateSample Analysis Optimum"
+RESULTS = (
+    "Certificate Comparison Evaluation Result Run SweepPlan Estimate StateSample Analysis Optimum"
+)
 NESTED = Update, History, Claims, Examples
 MEMBERS = {
     cpi_jax.Problem: "with_discount with_restart",
@@ -41,6 +44,8 @@ MEMBERS = {
     " with_features",
     cpi_jax.Policy: "act probabilities",
     cpi_jax.Evaluation: "to_dict",
+    cpi_jax.Comparison: "to_dict",
+    cpi_jax.Evidence: "empty add bounds count label",
     cpi_jax.Run: "policy stop simulator_steps",
     cpi_jax.Sweep: "results curves summary improvements load",
     cpi_jax.choosers.Chooser: "init choose",
@@ -61,13 +66,20 @@ def public_names(module=cpi_jax):
             yield f"{module.__name__}.{name}", thing
 
 
+def shown(default):
+    """An object by its class, since a new option of that class changes its repr."""
+    return f"{type(default).__name__}()" if dataclasses.is_dataclass(default) else repr(default)
+
+
 def parameters(name, function):
     """One line each, so that a new option only adds a line."""
     yield f"{name}()"
     for place, (key, found) in enumerate(inspect.signature(function).parameters.items()):
         where = "keyword" if found.kind == found.KEYWORD_ONLY else f"{place}"
-        default = "" if found.default is found.empty else f"={found.default!r}"
-        yield f"{name}({where}: {'**' * (found.kind == found.VAR_KEYWORD)}{key}{default})"
+        default = "" if found.default is found.empty else f"={shown(found.default)}"
+        yield (
+            f"{name}(**)" if found.kind == found.VAR_KEYWORD else f"{name}({where}: {key}{default})"
+        )
 
 
 def fields(kind):
@@ -81,7 +93,7 @@ def python():
             yield from (f"{name}.{code.name} = {code.value}" for code in thing)
         elif thing.__name__ in RESULTS.split():
             yield from [name, *fields(thing)]
-        elif thing in (cpi_jax.InputError, cpi_jax.TabularMDP, cpi_jax.Policy):
+        elif thing in (cpi_jax.InputError, cpi_jax.TabularMDP, cpi_jax.Policy, cpi_jax.Evidence):
             yield name
         else:
             yield from parameters(name, thing)
@@ -133,6 +145,7 @@ def outputs():
     exact = cpi_jax.solve(chain, cpi_jax.Exact(horizon=2))
     for result in (exact, load_saved("table"), load_saved("simulator")):
         yield from paths(result.to_dict(), "solve --json ")
+    yield from paths(printed(*CERTIFY.split()), "certify --json ")
     evaluation = cpi_jax.evaluate(chain, exact.policy, baseline="uniform")
     yield from paths(evaluation.to_dict(), "evaluate --json ")
     columns = {
@@ -149,8 +162,22 @@ def surface():
     return sorted({*python(), *command(), *outputs()})
 
 
+def broken(before, now):
+    """The lines that no longer hold. A required argument or flag may gain a default."""
+    relaxed = {re.sub(r"=.*\)$", ")", line).partition(" = ")[0] for line in now}
+    return set(before) - set(now) - relaxed
+
+
 def test_nothing_that_was_public_has_gone_or_changed():
-    assert set(SNAPSHOT.read_text().splitlines()) - set(surface()) == set()
+    assert broken(SNAPSHOT.read_text().splitlines(), surface()) == set()
+
+
+def test_only_compatible_changes_pass():
+    assert not broken(
+        ["f(keyword: n)", "cpi-jax solve --n"], ["f(keyword: n=1)", "cpi-jax solve --n = 1"]
+    )
+    for changed in ("f(keyword: n)", "f(keyword: n=2)", "f(0: n=1)", "f(keyword: m=1)"):
+        assert broken(["f(keyword: n=1)"], [changed])
 
 
 def test_whatever_is_public_is_in_the_snapshot():
@@ -165,4 +192,5 @@ def test_the_reference_names_everything_that_is_public():
 
 
 if __name__ == "__main__":
+    assert not (lost := broken(SNAPSHOT.read_text().splitlines(), surface())), lost
     SNAPSHOT.write_text("\n".join([*surface(), ""]))

@@ -7,10 +7,19 @@ import numpy as np
 import pytest
 
 import cpi_jax
-from cpi_jax import InputError
-from tests.support import SAVED, awkward_table, load_saved, on_walk_table, walk_table
+from cpi_jax import InputError, methods
+from tests.support import (
+    SAVED,
+    awkward_table,
+    load_saved,
+    mostly_left,
+    on_walk_table,
+    walk,
+    walk_table,
+)
 
 CHAIN = cpi_jax.catalog.chain(10, discount=0.9)
+LEFT = [[0.7, 0.3]] * 6
 SPEC = {
     "model": "chain:n=4",
     "discount": 0.8,
@@ -29,8 +38,10 @@ def copy(tmp_path):
 def test_a_run_opens_whole(name):
     written = json.loads((SAVED / name / "run.json").read_text())["result"]
     result = load_saved(name)
-    written["certificate"]["statement"] = str(result.certificate)  # Its wording is not stored data.
-    assert written.items() <= result.to_dict().items()
+    read, certificate = result.to_dict(), written.pop("certificate")
+    certificate["statement"] = str(result.certificate)  # Its wording is not stored data.
+    assert written.items() <= read.items()
+    assert certificate.items() <= read["certificate"].items()
     assert len(result.history) == result.certificate.updates > 0
     assert set(cpi_jax.plot(SAVED / name)) == {"returns", "step_sizes", "gains", "occupancy"}
 
@@ -86,6 +97,74 @@ def test_a_sweep_opens_whole_and_is_extended(copy):
     assert after.results[:4][before.results.columns].equals(before.results)
 
 
+CHECKPOINTS = {
+    "cpi": (walk, cpi_jax.CPI(), mostly_left, 1e6),
+    "ppo": (walk, methods.PPO(network=cpi_jax.MLP((8,)), max_updates=4), None, 1e5),
+    "cpi-alpha": (lambda: CHAIN, methods.FixedStep(max_updates=4), None, 1e5),
+    "cpi-paper": (lambda: CHAIN, methods.PaperCPI(exact=True, max_updates=4), None, 1e5),
+}
+
+
+def resume_kind(name, folder, **changes):
+    make, algorithm, init, budget = CHECKPOINTS[name]
+    options = {"problem": make(), "algorithm": algorithm, "init": init, "budget": budget} | changes
+    return cpi_jax.solve(**options, checkpoint=folder / "checkpoints" / f"{name}.npz")
+
+
+@pytest.mark.filterwarnings("ignore:.*written under other versions")
+@pytest.mark.parametrize("name", ["ppo", "cpi-alpha", "cpi-paper"])
+def test_every_kind_of_checkpoint_resumes(copy, name):
+    with np.load(copy / "checkpoints" / f"{name}.npz") as saved:
+        returns = json.loads(str(saved["record"]))["returns"]
+    history = resume_kind(name, copy).history
+    assert [update.restart_return for update in history[:2]] == returns
+    assert len(history) == 4
+
+
+@pytest.mark.optimised
+@pytest.mark.filterwarnings("ignore:.*written under other versions")
+def test_a_simulators_checkpoint_resumes_with_its_chooser_and_its_spent_delta(copy):
+    def interrupt(*progress):
+        raise KeyboardInterrupt
+
+    with np.load(path := copy / "checkpoints" / "cpi.npz") as saved:
+        bounds, gain = saved["state.bounds"], saved["history.gain_at_least"][0]
+    resume_kind("cpi", copy, progress=interrupt)
+    with np.load(path) as saved:  # It is now in the present format.
+        assert saved["state.record.bounds"] > bounds > 0
+        assert saved["state.record.proved.start_gain"] == -np.inf
+    result = resume_kind("cpi", copy)
+    assert result.settings["algorithm"]["chooser"]["type"] == "PolicySearch"
+    assert result.history[0].gain_at_least == gain
+    values = [cpi_jax.exact.values(walk_table(), p) for p in (on_walk_table(result.policy), LEFT)]
+    assert gain < result.certificate.gain_at_least <= (values[0] - values[1])[:5].mean()
+    assert result.certificate.first_order_sampled
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        lambda: {"algorithm": cpi_jax.CPI(first_order=False)},
+        lambda: {"init": None},
+        lambda: {"problem": walk(reward_range=(-1, 1))},
+    ],
+)
+def test_an_old_checkpoint_of_another_run_is_refused(copy, changes):
+    with pytest.raises(InputError, match="unfinished run with another"):
+        resume_kind("cpi", copy, **changes())
+
+
+@pytest.mark.filterwarnings("ignore:This sweep was begun with other versions")
+def test_a_simulators_sweep_is_extended_with_the_chooser_that_it_began_with(copy):
+    spec = {"model": {"walk": walk()}, "init": {"left": mostly_left}, "budget": 2e5}
+    before = cpi_jax.Sweep(copy / "simulator-sweep").results
+    after = cpi_jax.sweep(spec | {"seeds": 2, "methods": {"cpi": {}}}, copy / "simulator-sweep")
+    assert after.results[:1][before.columns].equals(before)
+    added = after.load(after.results["run_id"][1], code={"policy": mostly_left})
+    assert added.settings["algorithm"]["chooser"]["type"] == "PolicySearch"
+    assert after.manifest["begun_in"] == 1
+
+
 def rewrite_record(path, change):
     with np.load(path) as archive:
         arrays = dict(archive)
@@ -105,7 +184,7 @@ OPENERS = {
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        (lambda text: json.dumps(json.loads(text) | {"version": 2}), "Upgrade"),
+        (lambda text: json.dumps(json.loads(text) | {"version": 3}), "Upgrade"),
         (lambda text: text[:-9], "damaged"),
     ],
     ids=["newer", "damaged"],

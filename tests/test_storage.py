@@ -119,7 +119,7 @@ def test_a_failed_write_leaves_no_run(result, tmp_path, monkeypatch):
         ("run.json", lambda data: data.replace(b'"table"', b'"tablet"', 1), "damaged"),
         (
             "run.json",
-            lambda data: json.dumps(json.loads(data) | {"version": 2}).encode(),
+            lambda data: json.dumps(json.loads(data) | {"version": 3}).encode(),
             "Upgrade",
         ),
         ("run.json", lambda data: b"[]", "not a run"),

@@ -1,79 +1,116 @@
-"""Anytime-valid bounds on a mean: an empirical Bernstein confidence sequence.
+"""Anytime-valid bounds on a mean, by betting against it (Waudby-Smith and Ramdas).
 
 Let Xᵢ ≥ low have a conditional mean of at most m. Take a centre cᵢ and a weight
-wᵢ ≤ 1/(cᵢ − low), both fixed before Xᵢ is seen. For each bet u in [0, 1), Fan's inequality makes
+wᵢ ≤ 1/(cᵢ − low), both fixed before Xᵢ is seen, and let ξᵢ = wᵢ(Xᵢ − cᵢ) ≥ −1. For each bet u in
+[0, 1), E(1 + uξᵢ) ≤ exp(uwᵢ(m − cᵢ)). So
 
-    exp(u Σ wᵢ(Xᵢ − m) − ψ(u) Σ wᵢ²(Xᵢ − cᵢ)²),    ψ(u) = −ln(1 − u) − u,
+    exp(u Σ wᵢ(Xᵢ − m) − Σ ψ(uξᵢ)),    ψ(y) = y − ln(1 + y),
 
-a supermartingale (Waudby-Smith and Ramdas), and so is its average over a grid of bets. By Ville's
-inequality that average stays below 1/δ for ever, with probability 1 − δ. Solving for m gives
-the bound. The grid needs no tuning, and only running sums are kept.
+is a supermartingale, and so is its average over a grid of bets. By Ville's inequality that average
+stays below 1/δ for ever, with probability 1 − δ. Solving for m gives the bound. The grid needs no
+tuning, and only running sums are kept.
 """
 
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cpi_jax._src.base.pytree import Pytree, Scalar, f32
+from cpi_jax._src.base.errors import InputError, check_number
+from cpi_jax._src.base.pytree import Pytree, Scalar, f32, is_traced
 
-BETS = np.array([0.97, 0.88, 0.72, *0.5 ** np.arange(1, 14)])
-PENALTIES = -np.log1p(-BETS) - BETS
+BETS = np.array([0.99, 0.85, 0.7, *0.5 ** np.arange(1, 14)])
+# The boldest bet wins whenever the noise is small beside the range, as it mostly is.
+PRIOR = np.array([0.3, *[0.7 / 15] * 15])
 PILOT = 8
-SCHEDULE_OFFSET = 16
+TOLERATED = 2.0**-20  # Of the range: how far outside it rounding may put a sample.
 
 
-def share_of(delta: Scalar, index: Any) -> Any:
-    """The part of δ for bound number `index`, from 0. The parts telescope to δ."""
-    position = 1.0 * index + SCHEDULE_OFFSET
-    return delta * SCHEDULE_OFFSET / (position * (position + 1))
+class Sums(NamedTuple):
+    """Each is `[2, ...]`, and `penalties` has one more axis for the bets."""
+
+    samples: jax.Array
+    total: jax.Array  # ΣX
+    weights: jax.Array  # Σw
+    weighted: jax.Array  # ΣwX
+    variation: jax.Array  # Σξ²
+    penalties: jax.Array  # Σψ(uξ)
 
 
 class Evidence(Pytree):
-    """Running sums that bound the mean of a quantity in [low, high], elementwise.
+    """Bounds on the mean of independent samples with a known range. You may look at any time.
 
-    A sample is an interval that holds the quantity's true value, so that a cut rollout can be
-    used honestly. Lower ends feed the lower bound and negated upper ends the upper one; those
-    two sides make up the axis of length 2. Sums are in units of the range, measured from the
-    point of the range nearest to 0, which keeps small gains exact in float32.
+    Start with `Evidence.empty(low, high)`, `add` batches, and read `bounds(delta)`. To compare two
+    policies, add the differences of their returns. It is a pytree, and works under `jit`.
     """
 
+    # Lower ends feed the lower bound and negated upper ends the upper one; those two sides make up
+    # the sums' first axis. Sums are in units of the range, measured from the point of the range
+    # nearest to 0, which keeps small gains exact in float32.
+    label: ClassVar[str] = "finite-sample"
     low: jax.Array
     high: jax.Array
-    sums: jax.Array  # [5, 2, ...]: n, ΣX, Σw, ΣwX, Σw²(X − c)²
-    lost: jax.Array  # Kahan's compensation for `sums`.
+    sums: Sums
+    lost: Sums  # Kahan's compensation.
 
     @staticmethod
     def empty(low: Scalar, high: Scalar, shape: tuple[int, ...] = ()) -> "Evidence":
-        zeros = jnp.zeros((5, 2, *shape), jnp.float32)
-        ends = (jnp.broadcast_to(f32(end), shape) for end in (low, high))
-        return Evidence(*ends, zeros, zeros)  # type: ignore[call-arg]
+        """No samples yet, of a quantity that always lies in [low, high], or of an array of them."""
+        if not is_traced((low, high)) and not np.all(
+            np.isfinite(gap := np.subtract(high, low)) & (gap >= 0)
+        ):
+            raise InputError(f"The range must be finite, with low ≤ high, not ({low}, {high}).")
+        zeros = jnp.zeros((2, *shape), jnp.float32)
+        sums = Sums._make([zeros] * 5 + [jnp.zeros((*zeros.shape, len(BETS)), jnp.float32)])
+        lows, highs = (jnp.broadcast_to(f32(end), shape) for end in (low, high))
+        return Evidence(lows, highs, sums, sums)
 
-    def add(self, lower: jax.Array, upper: jax.Array, valid: jax.Array) -> "Evidence":
-        """Take in samples along the last axis, in order, skipping those that are not `valid`."""
-        origin, width = self._origin[..., None], self._width[..., None]
-        ends = jnp.clip(jnp.stack([lower, upper]), self.low[..., None], self.high[..., None])
+    def add(self, lower: Any, upper: Any = None, valid: Any = True) -> "Evidence":
+        """With more samples, in the order drawn. Never leave one out because of its value.
+
+        Args:
+            lower: `[..., samples]`. One that is NaN or out of range is an error, or under `jit`
+                makes the bounds NaN.
+            upper: if a sample is known only to lie in an interval, as a cut rollout's return is,
+                its upper end.
+            valid: False for padding.
+        """
+        lower = jnp.atleast_1d(f32(lower))
+        upper = lower if upper is None else jnp.atleast_1d(f32(upper))
+        if lower.shape[:-1] != self.low.shape or upper.shape != lower.shape:
+            wanted = (*self.low.shape, "samples")
+            raise InputError(f"Samples must have the shape {wanted}, not {upper.shape}.")
+        low, high, width = (each[..., None] for each in (self.low, self.high, self._width))
+        room, origin = TOLERATED * width, self._origin[..., None]
+        possible = (upper >= low - room) & (lower <= high + room) & (lower <= upper + room)
+        if not is_traced((possible, valid)) and not jnp.where(valid, possible, True).all():
+            raise InputError(f"A sample is NaN or outside the range [{self.low}, {self.high}].")
+        ends = jnp.where(possible, jnp.clip(jnp.stack([lower, upper]), low, high), jnp.nan)
         x = jnp.where(valid, _negate_upper((ends - origin) / width), 0)
-        floor = _negate_upper((jnp.stack([self.low, self.high])[..., None] - origin) / width)
+        floor = _negate_upper((jnp.stack([low, high]) - origin) / width)
 
         one = jnp.broadcast_to(f32(valid), x.shape)
         # The centre is the mean of earlier blocks; after a block's first few samples, of those too.
-        before = self.sums[:2, ..., None]
+        before = jnp.stack([self.sums.samples, self.sums.total])[..., None]
         early = before + jnp.stack([one, x])[..., :PILOT].sum(-1, keepdims=True)
         first, later = (total / jnp.maximum(count, 1) for count, total in (before, early))
         centre = jnp.where(jnp.arange(x.shape[-1]) < PILOT, first, later)
         weight = one / jnp.maximum(centre - floor, 0.5)
-        terms = jnp.stack([one, x, weight, weight * x, (weight * (x - centre)) ** 2])
+        surprise = weight * (x - centre)
+        staked = f32(BETS)[:, None] * surprise[..., None, :]
+        terms = Sums(one, x, weight, weight * x, surprise**2, staked - jnp.log1p(staked))
 
-        step = terms.sum(-1) - self.lost
-        sums = self.sums + step
-        return self._replace(sums=sums, lost=(sums - self.sums) - step)
+        step = jax.tree.map(lambda term, lost: term.sum(-1) - lost, terms, self.lost)
+        sums = jax.tree.map(jnp.add, self.sums, step)
+        lost = jax.tree.map(lambda new, old, step: (new - old) - step, sums, self.sums, step)
+        return self._replace(sums=sums, lost=lost)
 
     def bounds(self, delta: Scalar) -> tuple[jax.Array, jax.Array]:
         """A lower and an upper bound. Each holds at all times with probability 1 − `delta`."""
-        _, _, weights, weighted, variation = self.sums
-        sides = (weighted - _boundary(variation, delta)) / weights
+        if np.ndim(delta) == 0 and not is_traced(delta):
+            check_number("delta", delta, 1e-36, 1, "[)")
+        sides = (self.sums.weighted - _boundary(self.sums.penalties, delta)) / self.sums.weights
         lower, upper = self._origin + self._width * _negate_upper(sides)
         return jnp.maximum(lower, self.low), jnp.minimum(upper, self.high)
 
@@ -81,22 +118,24 @@ class Evidence(Pytree):
 
     @property
     def count(self) -> jax.Array:
-        return self.sums[0].ravel()[0]
+        """How many samples there have been, as a float."""
+        return self.sums.samples.ravel()[0]
 
     @property
     def means(self) -> jax.Array:
         """The mean lower end and the mean upper end."""
-        return self._origin + self._width * _negate_upper(self.sums[1] / jnp.maximum(self.count, 1))
+        means = self.sums.total / jnp.maximum(self.count, 1)
+        return self._origin + self._width * _negate_upper(means)
 
     @property
     def standard_error(self) -> jax.Array:
-        _, _, weights, _, variation = self.sums[:, 0]
-        return self._width * jnp.sqrt(variation) / jnp.maximum(weights, 1)
+        return self._width * jnp.sqrt(self.sums.variation[0]) / jnp.maximum(self.sums.weights[0], 1)
 
     def margins(self, delta: Scalar, count: jax.Array) -> jax.Array:
         """How far from its mean each bound would lie after `count` samples like these."""
-        _, _, weights, _, variation = self.sums * (count / jnp.maximum(self.count, 1))
-        return self._width * _boundary(variation, delta) / weights
+        growth = count / jnp.maximum(self.count, 1)
+        boundary = _boundary(growth * self.sums.penalties, delta)
+        return self._width * boundary / (growth * self.sums.weights)
 
     @property
     def _origin(self) -> jax.Array:
@@ -111,13 +150,13 @@ def _negate_upper(sides: jax.Array) -> jax.Array:
     return sides * f32([1, -1]).reshape((2,) + (1,) * (sides.ndim - 1))
 
 
-def _boundary(variation: jax.Array, delta: Scalar) -> jax.Array:
-    """An upper bound on the s at which the mean over bets of exp(u·s − ψ(u)·variation) is 1/δ."""
-    bets, cost = f32(BETS), f32(PENALTIES) * variation[..., None]
-    level = jnp.log(len(BETS) / f32(delta))[..., None]
+def _boundary(penalties: jax.Array, delta: Scalar) -> jax.Array:
+    """An upper bound on the s at which the mean over bets of exp(u·s − penalty) is 1/δ."""
+    bets = f32(BETS)
+    cost = jnp.maximum(penalties, 0) - f32(np.log(PRIOR)) - jnp.log(f32(delta))[..., None]
     # One bet alone reaches the level here. The log-sum is convex in s, so a Newton step from
     # above comes closer to the root without crossing it.
-    above = jnp.min((level + cost) / bets, axis=-1)
-    wealth = jnp.exp(bets * above[..., None] - cost - level)
+    above = jnp.min(cost / bets, axis=-1)
+    wealth = jnp.exp(bets * above[..., None] - cost)
     total = wealth.sum(-1)
     return above - jnp.log(total) * total / (bets * wealth).sum(-1)

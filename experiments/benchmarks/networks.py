@@ -5,7 +5,6 @@ import jax.numpy as jnp
 
 import cpi_jax
 from cpi_jax._src.algorithms import driver
-from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.noise import key_of
 from cpi_jax._src.policies.function import UniformPolicy
 from cpi_jax._src.policies.mixture import Mixture
@@ -57,13 +56,13 @@ def gymnax_loop(lanes=16384, chunk=1024):
 def ppo():
     problem = cpi_jax.from_gymnax("CartPole-v1", discount=0.99).with_restart("start")
 
-    arguments, first = placed((problem, cpi_jax.methods.PPO())), UniformPolicy(2)
+    inputs = placed(driver.inputs_of(problem, cpi_jax.methods.PPO(), None, PPO_STEPS))
 
     def run():
         """The programs of `solve`, without its report."""
-        now = compiled(driver.begin)(*arguments, *placed((first, key_of(0), Count.of(PPO_STEPS))))
+        now = compiled(driver.begin)(inputs, placed(key_of(0)))
         while int(now.stop) == cpi_jax.Stop.RUNNING:
-            now = compiled(driver.advance)(*arguments, now)
+            now, _ = compiled(driver.advance)(inputs, now)
         steps = int(now.simulator_steps)
         return (
             steps,

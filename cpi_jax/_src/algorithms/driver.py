@@ -1,18 +1,39 @@
-"""The one loop that runs any algorithm, whole under `jit` or a round at a time from the host."""
+"""Runs any algorithm, whole under `jit` or a round at a time from the host."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from cpi_jax._src.algorithms.interface import Algorithm, AlgorithmState, Claims, Stop
+from cpi_jax._src.algorithms.interface import (
+    Algorithm,
+    AlgorithmState,
+    Claims,
+    Info,
+    Shortfall,
+    Stop,
+    check_algorithm,
+)
 from cpi_jax._src.base.count import Count
-from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.base.pytree import Pytree, i32
-from cpi_jax._src.policies.coerce import PolicyLike, is_plain_table
+from cpi_jax._src.base.purity import call_watched, is_users
+from cpi_jax._src.base.pytree import Pytree, i32, parts_of, select
+from cpi_jax._src.policies.coerce import PolicyLike, as_problem, is_plain_table
 from cpi_jax._src.policies.policy import Policy
-from cpi_jax._src.policies.stamp import by_stamp, stamped
 from cpi_jax._src.problem.mdp import MDP
+
+
+class Inputs(NamedTuple):
+    """What a run needs, apart from its key. All of the user's code that it certifies is frozen.
+
+    `stored` is the policy that the run will keep, without its arrays, if the algorithm brings code
+    of the user's into it, such as a network's features. A change in that code then recompiles.
+    """
+
+    problem: MDP
+    algorithm: Algorithm
+    first: Policy
+    budget: Count
+    stored: Policy | None = None
 
 
 class History(Pytree):
@@ -30,14 +51,14 @@ class Run(Pytree):
     Attributes:
         state: the algorithm's own state.
         updates: how many entries of `history` are filled.
-        certificate: `delta`, `gain_at_least`, `first_order_gain_at_most` and `start_loss_at_most`,
-            or None.
+        certificate: its `Claims`, or None.
     """
 
     state: AlgorithmState
     updates: jax.Array
     history: History
     certificate: Claims | None
+    _shortfall: Shortfall | None = None
 
     @property
     def policy(self) -> Policy:
@@ -62,50 +83,59 @@ def run(
     This is a pure function: use it under `jit`, and under `vmap` over keys, settings and
     same-shaped tables. A fault gives `Stop.FAILED` and a NaN certificate, not an error.
     """
+    return _run(inputs_of(problem, algorithm, init, budget), key)
+
+
+def inputs_of(problem: MDP, algorithm: Algorithm, init: PolicyLike, budget: Any) -> Inputs:
+    """Checked and frozen."""
     check_algorithm(algorithm)
-    policy, budget = algorithm.checked_inputs(problem, init, budget)
-    return _run(stamped_for(problem, algorithm, policy), algorithm, policy, key, budget)
+    problem = as_problem(problem)
+    inputs = Inputs(problem, algorithm, *algorithm.checked_inputs(problem, init, budget))
+    if is_plain_table(problem) or not any(map(_is_users_code, parts_of(algorithm))):
+        return inputs  # On a plain table, what is certified is stored as a table.
+    stored = jax.eval_shape(lambda inputs: begin(inputs, jax.random.key(0)).policy, inputs)
+    stored = stored.frozen(problem.example_view())
+    return inputs._replace(stored=jax.tree.map(lambda _: None, stored))
 
 
-def check_algorithm(algorithm: Any) -> None:
-    if isinstance(algorithm, type):
-        raise InputError(f"Give an algorithm, not its class: write {algorithm.__name__}().")
-    if not isinstance(algorithm, Algorithm):
-        raise InputError(f"Expected an algorithm such as CPI(), not {algorithm!r}.")
+def begin(inputs: Inputs, key: jax.Array) -> Run:
+    problem, algorithm, first, budget, _ = inputs
+    state = algorithm.init(problem, key, budget=budget, init=first)
+    return summed_up(inputs, state, i32(0), _no_history(algorithm))
 
 
-def stamped_for(problem: MDP, algorithm: Algorithm, first: Policy) -> MDP:
-    """`problem`, stamped with all the code that a run's claims are about."""
-    if is_plain_table(problem):  # What is certified there is stored as a table.
-        return problem
-    key = jax.eval_shape(jax.random.key, 0)
-    stored = jax.eval_shape(begin, problem, algorithm, first, key, Count.of(1)).policy
-    return stamped(problem, first, stored)
-
-
-@by_stamp
-def begin(problem: MDP, algorithm: Algorithm, policy: Policy, key: jax.Array, budget: Count) -> Run:
-    state = algorithm.init(problem, key, budget=budget, init=policy)
-    zeros = jnp.zeros(algorithm.max_updates, jnp.int32)
-    nans = jnp.full(algorithm.max_updates, jnp.nan, jnp.float32)
-    history = History(Count(zeros, zeros), nans, nans, nans)
-    return Run(state, i32(0), history, algorithm.claims(state))
-
-
-@by_stamp
-def advance(problem: MDP, algorithm: Algorithm, now: Run) -> Run:
+def advance(inputs: Inputs, now: Run) -> tuple[Run, Info]:
     """One step of the algorithm, with its update recorded."""
-    state, info = algorithm.step(problem, now.state)
+    algorithm = inputs.algorithm
+    state, info = call_watched(algorithm.step, inputs.problem, now.state)
     entry = History(state.meter.spent, info.alpha, info.gain_at_least, info.estimated_return)
-    place = jnp.where(info.updated, now.updates, algorithm.max_updates)
-    history = jax.tree.map(lambda old, new: old.at[place].set(new, mode="drop"), now.history, entry)
-    return Run(state, now.updates + i32(info.updated), history, algorithm.claims(state))
+    updates = info.counted(now.updates)
+    history = select(info.updated & info.replaces, _no_history(algorithm), now.history)
+    place = jnp.where(info.updated, updates - 1, algorithm.max_updates)
+    history = jax.tree.map(lambda old, new: old.at[place].set(new, mode="drop"), history, entry)
+    return summed_up(inputs, state, updates, history), info
+
+
+def summed_up(inputs: Inputs, state: Any, updates: jax.Array, history: History) -> Run:
+    algorithm = inputs.algorithm
+    shortfall = algorithm.shortfall(inputs.problem, state)
+    return Run(state, updates, history, algorithm.claims(state), shortfall)
 
 
 @jax.jit
-def _run(problem: MDP, algorithm: Algorithm, policy: Policy, key: jax.Array, budget: Count) -> Run:
+def _run(inputs: Inputs, key: jax.Array) -> Run:
     return jax.lax.while_loop(
         lambda now: now.stop == Stop.RUNNING,
-        lambda now: advance(problem, algorithm, now),
-        begin(problem, algorithm, policy, key, budget),
+        lambda now: advance(inputs, now)[0],
+        begin(inputs, key),
     )
+
+
+def _no_history(algorithm: Algorithm) -> History:
+    zeros = jnp.zeros(algorithm.max_updates, jnp.int32)
+    nans = jnp.full(algorithm.max_updates, jnp.nan, jnp.float32)
+    return History(Count(zeros, zeros), nans, nans, nans)
+
+
+def _is_users_code(part: Any) -> bool:
+    return callable(part) or (isinstance(part, Pytree) and is_users(part))

@@ -3,16 +3,19 @@
 import abc
 import dataclasses
 import enum
-from typing import Any, ClassVar, Protocol
+import math
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from cpi_jax._src.base.count import LARGEST, Count
-from cpi_jax._src.base.errors import check_count
+from cpi_jax._src.base.errors import InputError, check_count
+from cpi_jax._src.base.freeze import thawed
+from cpi_jax._src.base.purity import call_watched, is_users
 from cpi_jax._src.base.pytree import Pytree, i32, is_traced, static
-from cpi_jax._src.policies.coerce import PolicyLike, as_policy, is_plain_table
+from cpi_jax._src.policies.coerce import PolicyLike, as_policy, as_problem, is_plain_table
 from cpi_jax._src.policies.policy import Policy, fingerprint
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.sampling.meter import Meter
@@ -41,6 +44,8 @@ class Info(Pytree):
         alpha: the weight given to the greedy policy.
         gain_at_least: a certified lower bound on the gain in J_μ.
         estimated_return: the algorithm's own estimate of the new J_μ. It is not certified.
+        replaces: the update takes the place of all earlier ones, and its gain is over the first
+            policy.
     """
 
     updated: jax.Array
@@ -48,15 +53,44 @@ class Info(Pytree):
     alpha: Any = UNKNOWN
     gain_at_least: Any = UNKNOWN
     estimated_return: Any = UNKNOWN
+    replaces: Any = False
+
+    def counted(self, updates: jax.Array) -> jax.Array:
+        """The length of a history of `updates` entries, after this step."""
+        return jnp.where(self.updated & self.replaces, 0, updates) + i32(self.updated)
 
 
 class Claims(Pytree):
-    """What holds with probability 1 − `delta`. An upper bound that was not sought is ∞."""
+    """What holds with probability 1 − `delta`. A bound that was not sought is infinite.
 
-    delta: jax.Array
-    gain_at_least: jax.Array
-    first_order_gain_at_most: jax.Array
-    start_loss_at_most: jax.Array
+    An algorithm's own bounds may spend 0.9·`delta`. `solve` spends the rest on its report.
+
+    Attributes:
+        gain_at_least, start_gain_at_least: over the first policy, in J_μ and in J_D.
+        first_order_gain_at_most: on the slope of J_μ towards any other policy.
+        start_loss_at_most: the margin that every update was held to, in J_D.
+    """
+
+    delta: Any
+    gain_at_least: Any
+    first_order_gain_at_most: Any = math.inf
+    start_loss_at_most: Any = math.inf
+    start_gain_at_least: Any = -math.inf
+
+
+class Shortfall(NamedTuple):
+    """For advice, if nothing is accepted. The estimates are NaN if no proposal was tested.
+
+    Attributes:
+        faults: how many proposals were broken.
+        gain, error: the best proposal's estimated gain, and its standard error.
+        steps: what a test would need to show that gain.
+    """
+
+    faults: jax.Array
+    gain: jax.Array
+    error: jax.Array
+    steps: jax.Array
 
 
 class AlgorithmState(Protocol):
@@ -85,11 +119,17 @@ class Algorithm(Pytree, abc.ABC, kw_only=True):
 
     def init(self, problem: MDP, key: jax.Array, *, budget: Any, init: PolicyLike = None) -> Any:
         """The `AlgorithmState` before any step, with `init` as its policy."""
+        problem = as_problem(problem)
         policy, limit = self.checked_inputs(problem, init, budget)
         # A policy that was selected on some samples must not be tested on them again, even if the
         # run that continues from it has the same seed.
-        key = jax.random.fold_in(key, fingerprint(policy, problem.example_view()))
-        return self.first_state(problem, policy, Meter.of(key, limit))
+        key = jax.random.fold_in(key, fingerprint(policy))
+        return self._started(problem, policy, Meter.of(key, limit))
+
+    def _started(self, problem: MDP, policy: Policy, meter: Meter) -> Any:
+        # A user's algorithm may build policies from the same function, which must then match.
+        own = thawed(policy) if is_users(self.first_state) else policy
+        return call_watched(self.first_state, problem, own, meter)
 
     @abc.abstractmethod
     def first_state(self, problem: MDP, policy: Policy, meter: Meter) -> Any:
@@ -113,12 +153,22 @@ class Algorithm(Pytree, abc.ABC, kw_only=True):
         """Refuse, before any work, what cannot succeed. The arguments may be traced."""
 
     def default_budget(self, problem: MDP) -> int:
-        """Steps that take about a minute on two cores, after compiling."""
+        """Steps that take a few minutes at most on two cores."""
         return 10**9 if is_plain_table(problem) else 5 * 10**7
 
     def claims(self, state: Any) -> Claims | None:
         """What is certified so far, or None for a method that certifies nothing."""
         return None
+
+    def shortfall(self, problem: MDP, state: Any) -> Shortfall | None:
+        return None
+
+
+def check_algorithm(algorithm: Any) -> None:
+    if isinstance(algorithm, type):
+        raise InputError(f"Give an algorithm, not its class: write {algorithm.__name__}().")
+    if not isinstance(algorithm, Algorithm):
+        raise InputError(f"Expected an algorithm such as CPI(), not {algorithm!r}.")
 
 
 def stop_reason(before: jax.Array, meter: Meter, reasons: dict[Stop, Any]) -> jax.Array:

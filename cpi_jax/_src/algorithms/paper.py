@@ -1,25 +1,28 @@
 """Conservative Policy Iteration exactly as in §5 of the paper."""
 
+import dataclasses
 import warnings
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from cpi_jax._src import theory
+from cpi_jax._src.algorithms.certify.optimality import conservative_step
 from cpi_jax._src.algorithms.choosers.chooser import Chooser
 from cpi_jax._src.algorithms.choosers.learned import Learned
 from cpi_jax._src.algorithms.choosers.oracle import ExactGreedy
 from cpi_jax._src.algorithms.choosers.pooled import Pooled
-from cpi_jax._src.algorithms.interface import Claims, Info, Stop, stop_reason
-from cpi_jax._src.algorithms.mixing import CertifyingAlgorithm, conservative_step
+from cpi_jax._src.algorithms.interface import Claims, Info, Stop
+from cpi_jax._src.algorithms.judge import Decision, Judge, LoopState, Proposal
+from cpi_jax._src.algorithms.loop import CertifyingAlgorithm
 from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.noise import Noise
-from cpi_jax._src.base.pytree import f32, i32, is_traced, select, static, take
+from cpi_jax._src.base.pytree import f32, i32, is_traced, static, take
 from cpi_jax._src.confidence import Evidence
 from cpi_jax._src.exact.analysis import policy_advantage
-from cpi_jax._src.policies.policy import Improvable, Policy
+from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import require_table
 from cpi_jax._src.sampling.meter import Meter
@@ -30,18 +33,10 @@ from cpi_jax._src.sampling.samples import (
     occupancy_error,
     probabilities_at,
     sample_states,
+    weighed,
 )
 
 CHOOSER_SHARE = 1 / 16  # The paper leaves the chooser's cost open. This is per estimate.
-
-
-class PaperState(NamedTuple):
-    policy: Improvable
-    memory: Any
-    meter: Meter
-    updates: jax.Array
-    gain_at_least: jax.Array
-    stop: jax.Array
 
 
 class PaperCPI(CertifyingAlgorithm, kw_only=True):
@@ -70,8 +65,8 @@ class PaperCPI(CertifyingAlgorithm, kw_only=True):
         if self.exact and isinstance(self.chooser, Pooled | Learned):
             raise InputError("The exact mode takes no samples, so it needs the exact chooser.")
 
-    def default_chooser(self, problem: MDP) -> Chooser:
-        return ExactGreedy() if self.exact else super().default_chooser(problem)
+    def default_chooser(self, problem: MDP, budget: Count) -> Chooser:
+        return ExactGreedy() if self.exact else super().default_chooser(problem, budget)
 
     def samples(self, problem: MDP) -> jax.Array:
         """k, the restarts in one estimate of the policy advantage."""
@@ -107,51 +102,14 @@ class PaperCPI(CertifyingAlgorithm, kw_only=True):
             raise InputError(f"{facts} That is finer than float32 sampling resolves. {advice}")
         warnings.warn(facts, stacklevel=5)
 
-    def first_state(self, problem: MDP, policy: Policy, meter: Meter) -> PaperState:
-        prepared = self.prepare(problem, policy, meter)
-        return PaperState(*prepared, i32(0), f32(0), i32(Stop.RUNNING))
+    def judge(self, problem: MDP, chooser: Chooser) -> Judge:
+        return PaperJudge(problem, self)
 
-    def step(self, problem: MDP, state: PaperState) -> tuple[PaperState, Info]:
-        accuracy = self._accuracy(problem)
-        cost = f32(0) if self.exact else self.estimate_cost(problem)
-        full = (state.updates >= self.max_updates) | ~state.policy.has_room()
-        active = (state.stop == Stop.RUNNING) & ~full & (self.exact | self._resolvable(problem))
-
-        # 1. Call the chooser.
-        key, meter = state.meter.split()
-        effort = active * jnp.minimum(CHOOSER_SHARE * cost, meter.left)
-        greedy, memory, lent = self.choose(
-            problem, state.policy, state.memory, meter.lend(key, 2 * effort), effort
-        )
-        meter = meter.settle(lent)
-
-        # 2. Estimate the policy advantage to within ε/3.
-        if self.exact:
-            table = require_table(problem, "The exact mode")
-            advantage, known = policy_advantage(table, state.policy, greedy), active
-        else:
-            advantage, known, meter = self._estimate(problem, state.policy, greedy, meter, active)
-
-        # 3. Stop if it is below 2ε/3. 4. Otherwise take the conservative step.
-        small = known & (advantage < 2 * accuracy / 3)
-        alpha, gain = conservative_step(problem, f32(advantage) - accuracy / 3)
-        updated = known & ~small & (self.exact | (gain > 0))
-        reasons = {Stop.CONVERGED: small, Stop.ITERATIONS: full, Stop.BUDGET: ~known}
-        reasons[Stop.STALLED] = ~updated
-        return PaperState(
-            policy=select(updated, state.policy.mixed(greedy, alpha), state.policy),
-            memory=memory,
-            meter=meter,
-            updates=state.updates + i32(updated),
-            gain_at_least=state.gain_at_least + jnp.where(updated, gain, 0),
-            stop=stop_reason(state.stop, meter, reasons),
-        ), Info(updated, alpha=alpha, gain_at_least=jnp.nan if self.exact else gain)
-
-    def claims(self, state: PaperState) -> Claims | None:
+    def claims(self, state: LoopState) -> Claims | None:
         if self.exact:
             return None
-        gain = jnp.where(state.meter.faults == 0, state.gain_at_least, jnp.nan)
-        return Claims(f32(self.delta), gain, f32(jnp.inf), f32(jnp.inf))
+        gain = jnp.where(state.meter.faults == 0, state.record, jnp.nan)
+        return Claims(f32(self.delta), gain, f32(jnp.inf), f32(jnp.inf), f32(-jnp.inf))
 
     def _estimate(
         self, problem: MDP, policy: Policy, greedy: Policy, meter: Meter, wanted: jax.Array
@@ -178,6 +136,52 @@ class PaperCPI(CertifyingAlgorithm, kw_only=True):
         return (self.samples(problem) < 2.0**31) & (bias <= self._accuracy(problem) / 12)
 
 
+@dataclasses.dataclass(frozen=True)
+class PaperJudge(Judge):
+    """Its record is the sum of the gains that Corollary 4.2 gives."""
+
+    paper: PaperCPI
+
+    def first_record(self, first: Policy, like: Policy, meter: Meter) -> jax.Array:
+        return f32(0)
+
+    def allowance(self, state: LoopState) -> tuple[jax.Array, Any]:
+        cost = f32(0) if self.paper.exact else self.paper.estimate_cost(self.problem)
+        effort = self._active(state) * jnp.minimum(CHOOSER_SHARE * cost, state.meter.left)
+        return effort, 2 * effort
+
+    def decide(self, state: LoopState, proposal: Proposal, meter: Meter) -> tuple[Decision, Meter]:
+        problem, paper, greedy = self.problem, self.paper, proposal.newcomer
+        accuracy, wanted = paper._accuracy(problem), self._active(state) & proposal.sound
+
+        # Estimate the policy advantage to within ε/3. It is NaN if the proposal is broken.
+        if paper.exact:
+            table = require_table(problem, "The exact mode")
+            advantage, known = policy_advantage(table, state.policy, greedy), wanted
+        else:
+            advantage, known, meter = paper._estimate(problem, state.policy, greedy, meter, wanted)
+
+        # Stop if it is below 2ε/3. Otherwise take the conservative step.
+        small = known & (advantage < 2 * accuracy / 3)
+        alpha, gain = conservative_step(problem, f32(advantage) - accuracy / 3)
+        updated = known & (advantage >= 2 * accuracy / 3) & (paper.exact | (gain > 0))
+        endings = {
+            Stop.CONVERGED: small,
+            Stop.ITERATIONS: self._full(state),
+            Stop.BUDGET: ~known & proposal.sound,
+            Stop.STALLED: ~updated,
+        }
+        info = Info(updated, alpha=alpha, gain_at_least=jnp.nan if paper.exact else gain)
+        return Decision(info, greedy, endings, state.record + jnp.where(updated, gain, 0)), meter
+
+    def _full(self, state: LoopState) -> jax.Array:
+        return (state.updates >= self.paper.max_updates) | ~state.policy.has_room()
+
+    def _active(self, state: LoopState) -> jax.Array:
+        resolvable = self.paper.exact | self.paper._resolvable(self.problem)
+        return state.running & ~self._full(state) & resolvable
+
+
 def importance_samples(
     problem: MDP, policy: Policy, greedy: Policy, meter: Meter, count: Any, horizon: jax.Array
 ) -> tuple[jax.Array, jax.Array, Meter]:
@@ -190,7 +194,8 @@ def importance_samples(
     states, meter = sample_states(problem, policy, meter, count)
     key, meter = meter.split()
     picked = Noise.of(key, jnp.arange(BLOCK)).action % problem.num_actions
-    (old, new), meter = probabilities_at(problem, [policy, greedy], states, meter)
+    (old,), meter = probabilities_at(problem, [policy], states, meter)
+    new = weighed(problem, greedy, states)
     allowed = jax.vmap(problem.view)(states.state).mask & ~states.ended[:, None]
     taken = allowed & (jnp.arange(problem.num_actions) == i32(picked)[:, None])
 
@@ -199,5 +204,5 @@ def importance_samples(
 
     episodes, meter = roll_out(problem, [policy], launch, meter, count, BLOCK, each_action=True)
     q = episodes.lower - problem.return_bounds()[0]
-    x = problem.num_actions * jnp.where(taken, q * (new - old), 0).sum(1)
+    x = problem.num_actions * (jnp.where(taken, q, 0) * (new - old)).sum(1)
     return x, states.valid, meter

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from cpi_jax._src.algorithms.choosers.oracle import ExactGreedy
 from cpi_jax._src.algorithms.interface import Algorithm, Info, Stop, stop_reason
-from cpi_jax._src.algorithms.mixing import vetted
+from cpi_jax._src.algorithms.loop import checked_first
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.pytree import f32, i32, select
 from cpi_jax._src.exact.analysis import analyse, backup, transition_matrix
@@ -53,7 +53,7 @@ class PSDP(Algorithm, kw_only=True):
         table = require_table(problem, "The method psdp", sees_state=True)
         if table.num_states > MAX_STATES:
             raise InputError(f"psdp keeps a dense matrix, so takes at most {MAX_STATES} states.")
-        first, meter = vetted(table, TablePolicy(tabulate(table, policy)), meter)
+        first, meter = checked_first(table, TablePolicy(tabulate(table, policy)), meter)
         return PSDPState(
             policy=first,  # type: ignore[arg-type]
             meter=meter,

@@ -1,18 +1,23 @@
 """CPI's uncertified relatives: the same loop, with a rule for α in place of a test."""
 
 import abc
-from typing import Any, ClassVar, NamedTuple
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from cpi_jax._src import theory
 from cpi_jax._src.algorithms.choosers.chooser import Chooser
-from cpi_jax._src.algorithms.interface import Info, Stop, stop_reason
-from cpi_jax._src.algorithms.mixing import MixingAlgorithm, with_room
-from cpi_jax._src.base.pytree import Scalar, f32, i32, select, static
+from cpi_jax._src.algorithms.interface import Info, Stop
+from cpi_jax._src.algorithms.judge import Decision, Judge, LoopState, Proposal
+from cpi_jax._src.algorithms.loop import MixingAlgorithm
+from cpi_jax._src.base.count import Count
+from cpi_jax._src.base.purity import call_watched
+from cpi_jax._src.base.pytree import Scalar, f32, i32, static
 from cpi_jax._src.exact.analysis import Analysis, analyse
-from cpi_jax._src.policies.policy import Improvable, Policy
+from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.policies.table import tabulate
 from cpi_jax._src.problem.faults import Fault
 from cpi_jax._src.problem.mdp import MDP
@@ -22,18 +27,33 @@ from cpi_jax._src.sampling.meter import Meter
 RESOLUTION = 2.0**-20  # Exact gains below this share of the values are float32 noise.
 
 
-class RuleState(NamedTuple):
-    policy: Improvable
-    memory: Any
-    meter: Meter
-    rounds: jax.Array
-    stop: jax.Array
+@dataclasses.dataclass(frozen=True)
+class RuleJudge(Judge):
+    step_size: Callable[[MDP, Policy, Policy], Scalar]
+    rounds: int
+
+    def allowance(self, state: LoopState) -> tuple[jax.Array, Any]:
+        effort = state.meter.left / jnp.maximum(self.rounds - state.rounds, 1)
+        return state.running * effort, state.meter.limit
+
+    def decide(self, state: LoopState, proposal: Proposal, meter: Meter) -> tuple[Decision, Meter]:
+        alpha = f32(call_watched(self.step_size, self.problem, proposal.base, proposal.newcomer))
+        wanted, valid = state.running & proposal.sound, (alpha >= 0) & (alpha <= 1)
+        meter = meter.charged(0, i32(wanted & ~valid) * Fault.STEP_SIZE.value)
+        updated = wanted & valid & (alpha > 0)
+        endings = {
+            Stop.STALLED: ~updated & (meter.spent.rounded() == 0),
+            Stop.BUDGET: meter.left < self.allowance(state)[0] / 2,
+            Stop.ITERATIONS: state.rounds + 1 >= self.rounds,
+        }
+        return Decision(Info(updated, alpha=alpha), proposal.newcomer, endings, None), meter
 
 
 class StepRule(MixingAlgorithm, abc.ABC, kw_only=True):
     """Choose, then mix with the α that `step_size` gives.
 
-    An α of 0 skips the round. If the chooser takes no samples, it ends the run as stalled.
+    An α of 0 or a broken proposal skips the round. If the chooser takes no samples, it ends
+    the run as stalled.
 
     Attributes:
         chooser: default: `Pooled(plan=False)` on a table, else `PolicySearch`.
@@ -47,31 +67,8 @@ class StepRule(MixingAlgorithm, abc.ABC, kw_only=True):
     def step_size(self, problem: MDP, policy: Policy, greedy: Policy) -> Scalar:
         """α, from 0 to 1."""
 
-    def first_state(self, problem: MDP, policy: Policy, meter: Meter) -> RuleState:
-        return RuleState(*self.prepare(problem, policy, meter), i32(0), i32(Stop.RUNNING))
-
-    def step(self, problem: MDP, state: RuleState) -> tuple[RuleState, Info]:
-        running = state.stop == Stop.RUNNING
-        effort = running * state.meter.left / jnp.maximum(self.max_updates - state.rounds, 1)
-        greedy, memory, meter = self.choose(
-            problem, state.policy, state.memory, state.meter, effort
-        )
-        key, meter = meter.split()
-        base = with_room(problem, state.policy, key)
-        alpha = f32(self.step_size(problem, base, greedy))
-        valid = (alpha >= 0) & (alpha <= 1)
-        meter = meter.charged(0, i32(running & ~valid) * Fault.STEP_SIZE.value)
-        updated = running & valid & (alpha > 0)
-        reasons = {
-            Stop.STALLED: ~updated & (meter.spent.rounded() == 0),
-            Stop.BUDGET: meter.left < effort / 2,
-            Stop.ITERATIONS: state.rounds + 1 >= self.max_updates,
-        }
-        policy = select(updated, base.mixed(greedy, alpha), state.policy)
-        after = RuleState(
-            policy, memory, meter, state.rounds + 1, stop_reason(state.stop, meter, reasons)
-        )
-        return after, Info(updated, alpha=alpha)
+    def judge(self, problem: MDP, chooser: Chooser) -> Judge:
+        return RuleJudge(problem, self.step_size, self.max_updates)
 
 
 class FixedStep(StepRule, kw_only=True):
@@ -97,8 +94,8 @@ class API(StepRule, kw_only=True):
     name: ClassVar[str] = "api"
     capacity: int = static(default=2)  # One holds the policy, so that there is always room.
 
-    def chooser_for(self, problem: MDP) -> Chooser:
-        chooser = super().chooser_for(problem)
+    def chooser_for(self, problem: MDP, budget: Count) -> Chooser:
+        chooser = super().chooser_for(problem, budget)
         return chooser._replace(restart_share=1.0) if hasattr(chooser, "restart_share") else chooser
 
     def step_size(self, problem: MDP, policy: Policy, greedy: Policy) -> Scalar:

@@ -5,20 +5,21 @@ time step and a slot that names its use. So no draw depends on how episodes are 
 two episodes with one seed meet the same random numbers at the same time, whatever they do.
 """
 
+import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.extend.random
 import jax.numpy as jnp
 import numpy as np
 
-from cpi_jax._src.base.errors import check_count
+from cpi_jax._src.base.errors import InputError, check_count
+from cpi_jax._src.base.freeze import Frozen, Impure, freeze
 
-T = TypeVar("T")
 Seed = tuple[jax.Array, jax.Array]
 
+THREEFRY = "threefry2x32"
 MAX_TIME = 2**24 - 1  # The counter's top byte holds the slot.
 
 ACTION, COIN, WORLD, RESTART, START_SHARE, LENGTH, COMPONENT = 0, 1, 2, 4, 6, 7, 8
@@ -53,18 +54,32 @@ class Noise(NamedTuple):
     def word(self, slot: int) -> jax.Array:
         return _hash(self.seed, self.time, slot)
 
-    def call(self, slot: int, function: Callable[..., T], *arguments: Any) -> T:
-        """A user's `function(key, *arguments)`, with a key of this slot's word and the next."""
+    def call(self, slot: int, function: Frozen, *arguments: Any) -> Any:
+        """`function(key, *arguments)`, with a key of this slot's word and the next."""
         words = jnp.stack([self.word(slot), self.word(slot + 1)], axis=-1)
-        try:
-            return function(jax.random.wrap_key_data(words, impl=HASHED), *arguments)
-        except (NotImplementedError, TypeError, ValueError):  # As from `jax.random.poisson`.
-            return function(jax.random.wrap_key_data(words, impl="threefry2x32"), *arguments)
+        impl = HASHED if function.takes[0].dtype == _key_like(HASHED).dtype else THREEFRY
+        return function(jax.random.wrap_key_data(words, impl=impl), *arguments)
+
+
+def freeze_keyed(name: str, function: Any, *arguments: Any) -> Frozen:
+    """A user's `function(key, *arguments)`, for `Noise.call`: with our keys, if it can use them."""
+    try:
+        return freeze(name, function, _key_like(HASHED), *arguments)
+    except Impure:
+        raise
+    except InputError:  # As from `jax.random.poisson`.
+        return freeze(name, function, _key_like(THREEFRY), *arguments)
+
+
+@functools.cache
+def _key_like(impl: Any) -> jax.ShapeDtypeStruct:
+    words = jax.ShapeDtypeStruct((2,), jnp.uint32)
+    return jax.eval_shape(functools.partial(jax.random.wrap_key_data, impl=impl), words)
 
 
 def key_of(seed: Any) -> jax.Array:
     """The key for a seed, with all of its 64 bits whatever JAX's mode."""
-    return jax.random.wrap_key_data(words_of(seed), impl="threefry2x32")
+    return jax.random.wrap_key_data(words_of(seed), impl=THREEFRY)
 
 
 def words_of(seed: Any) -> Any:
@@ -73,7 +88,7 @@ def words_of(seed: Any) -> Any:
 
 def split(key: jax.Array, count: int = 2) -> jax.Array:
     """Like `jax.random.split`, and to keys of the default kind, but by our hash."""
-    return jax.random.wrap_key_data(_split(jax.random.key_data(key), (count,)), impl="threefry2x32")
+    return jax.random.wrap_key_data(_split(jax.random.key_data(key), (count,)), impl=THREEFRY)
 
 
 def hashed(key: jax.Array) -> jax.Array:
@@ -132,7 +147,7 @@ def _positions(shape: tuple[int, ...]) -> jax.Array:
 # On a CPU each use of threefry is a loop of fifty small kernels, slow to compile and to run.
 HASHED: Any = jax.extend.random.define_prng_impl(
     key_shape=(2,),
-    seed=lambda seed: jax.random.key_data(jax.random.key(seed, impl="threefry2x32")),
+    seed=lambda seed: jax.random.key_data(jax.random.key(seed, impl=THREEFRY)),
     split=_split,
     random_bits=_bits,
     fold_in=_fold_in,

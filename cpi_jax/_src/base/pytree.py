@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
@@ -74,6 +74,14 @@ class Pytree:
         value = getattr(self, name)
         if value is not None and not is_traced(value):
             vars(self)[name] = check_count(name, value, low, high)
+
+
+def parts_of(node: Any) -> Iterator[Any]:
+    """`node` and everything in it, static fields included."""
+    yield node
+    inner = vars(node).values() if isinstance(node, Pytree) else ()
+    for part in node if isinstance(node, tuple | list) else inner:
+        yield from parts_of(part)
 
 
 def is_traced(tree: Any) -> bool:

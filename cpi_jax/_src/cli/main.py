@@ -19,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (runs.solve, runs.evaluate, sweeps.compare, sweeps.sweep):
+for command in (runs.solve, runs.evaluate, runs.certify, sweeps.compare, sweeps.sweep):
     app.command()(command)
 
 
@@ -95,7 +95,7 @@ def list_choices(as_json: Json = False) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Exit with 0 for a result, 2 for bad input and 1 for any other failure."""
+    """Exit with 0 for a result, 2 for bad input, 3 if `certify` shows no gain, else 1."""
     try:
         app(arguments, prog_name="cpi-jax")
     except (InputError, OSError) as error:

@@ -1,6 +1,5 @@
 """Short readable reports."""
 
-import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,8 @@ import numpy as np
 
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
-from cpi_jax._src.runs.result import Evaluation, Interval, Result, rounded
+from cpi_jax._src.runs.result import Evaluation, Result
+from cpi_jax._src.runs.wording import aligned
 
 SHOWN, MOST_ROWS = 12, 120
 FOOTNOTE = (
@@ -16,13 +16,6 @@ FOOTNOTE = (
     "On a table, a score of 0 is the uniform policy's and 1 the optimum's.\n"
     "An update of pg, npg or ppo covers many gradient steps, whose losses can cancel."
 )
-REASONS = {
-    "converged": "within the tolerance",
-    "stalled": "it found nothing better",
-    "budget": "the steps are spent",
-    "iterations": "the limit on updates was reached",
-    "interrupted": "this is the last accepted policy",
-}
 
 
 def describe_model(spec: str, problem: MDP) -> str:
@@ -37,38 +30,8 @@ def describe_model(spec: str, problem: MDP) -> str:
     return "\n".join(lines)
 
 
-def describe_evaluation(found: Evaluation, baseline: str = "the baseline") -> str:
-    rows = [
-        ["", "cost" if found.objective == "cost" else "return"]
-        + [f"gain over {baseline}"] * (found.start_gain is not None)
-    ]
-    for name in ("start", "restart"):
-        figures = [
-            _figure(getattr(found, field), getattr(found, f"{field}_interval"))
-            for field in (f"{name}_return", f"{name}_gain")
-            if getattr(found, field) is not None
-        ]
-        rows.append([f"from {name}s", *figures])
-    lines = _aligned(rows)
-    if found.start_return_interval is None:
-        return "\n".join([*lines, "These figures are exact."])
-    return "\n".join([*lines, f"Intervals from {found.evaluation_steps:,} steps of evaluation."])
-
-
 def describe_result(result: Result) -> str:
-    headline = f"{result.method}: {result.stop_reason}"
-    if result.error_bound is not None:
-        error = rounded(result.error_bound, down=False, digits=2)
-        headline += f". Values are within {error} of the optimum."
-    else:
-        updates = f"{len(result.history)} update{'s' * (len(result.history) != 1)}"
-        headline += f" ({REASONS[result.stop_reason]}), {updates}, {result.simulator_steps:,} steps"
-    parts = [headline, describe_evaluation(result, "the first policy")]
-    if result.certificate is not None:
-        lines = str(result.certificate).splitlines()
-        parts.append(
-            "\n".join(textwrap.fill(line, 100, subsequent_indent="    ") for line in lines)
-        )
+    parts = [str(result)]
     if result.distance_to_optimal is not None:
         bound = "none, since the policy never visits some states that an optimal one needs"
         if result.mismatch is not None:
@@ -101,7 +64,7 @@ def describe_summary(summary: Any) -> str:
             losing = f"{share:.1%}, by up to {row['largest_loss']:.2g}" if share > 0 else "none"
             figures = figure(row, "score"), figure(row, "start_return")
             rows.append([row["variant"], runs, *figures, steps, losing])
-        parts.append("\n".join([str(problem), *_aligned(rows)]))
+        parts.append("\n".join([str(problem), *aligned(rows)]))
     more = f"{len(summary) - MOST_ROWS:,} more rows are left out. " * (len(summary) > MOST_ROWS)
     return "\n\n".join([*parts, more + FOOTNOTE])
 
@@ -114,11 +77,6 @@ def _describe_start(table: TabularMDP) -> str:
     return f"in {len(places):,} states, {how}"
 
 
-def _aligned(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
 def _describe_policy(found: Evaluation) -> str:
     assert found.states and found.actions and found.probabilities is not None  # noqa: PT018
     acting = np.flatnonzero(found.probabilities.any(1))
@@ -129,16 +87,6 @@ def _describe_policy(found: Evaluation) -> str:
         entries.append(f"{found.states[index]!r} -> {found.actions[row.argmax()]!r}{share}")
     when = "" if found.schedule is None else " at the first step"
     return f"Likeliest action in each state{when}: {_some(entries, len(acting))}"
-
-
-def _figure(value: float, interval: Interval | None) -> str:
-    if interval is None:
-        return f"{value:.7g}"
-    low, high = (
-        rounded(interval[0], down=True, digits=5),
-        rounded(interval[1], down=False, digits=5),
-    )
-    return f"{value:.5g} [{low}, {high}]"
 
 
 def _some(items: Sequence[str], total: int | None = None) -> str:

@@ -22,6 +22,8 @@ from cpi_jax._src.cli.options import (
 )
 from cpi_jax._src.cli.terminal import progress_bar, working
 
+NOT_BETTER = 3
+
 
 def solve(
     context: typer.Context,
@@ -37,7 +39,9 @@ def solve(
     delta: Delta = None,
     budget: Annotated[
         float | None,
-        option("The most simulator steps. For cpi: 1e9 on plain tables, else 5e7.", "STEPS"),
+        option(
+            "The most simulator steps. For cpi: 1e9 on tables without features, else 5e7.", "STEPS"
+        ),
     ] = None,
     seed: Seed = 0,
     init: Init = None,
@@ -45,7 +49,8 @@ def solve(
         float | None, option("Also certify a loss below this from the start states.", "M")
     ] = None,
     chooser: Annotated[
-        str | None, option("pooled, one-step, regression, policy-search or exact.", "NAME")
+        str | None,
+        option("ppo, npg, pg, pooled, one-step, regression, policy-search or exact.", "NAME"),
     ] = None,
     max_updates: Annotated[int | None, option("The most entries in the history.", "N")] = None,
     patience: Annotated[
@@ -60,6 +65,9 @@ def solve(
     ] = None,
     exact: Annotated[
         bool, typer.Option("--exact", help="Exact advantages, for cpi-paper, pg and npg.")
+    ] = False,
+    first_order: Annotated[
+        bool, typer.Option("--first-order", help="On a simulator, also bound the first-order gain.")
     ] = False,
     code: Code = None,
     out: Annotated[Path | None, option("Save the run in this folder. It resumes.", "DIR")] = None,
@@ -86,6 +94,7 @@ def solve(
         "iterations": iterations,
         "horizon": horizon,
         "exact": exact or None,
+        "first_order": first_order or None,
     }
     options = {name: value for name, value in flags.items() if value is not None}
     for name in sorted(options.keys() - methods.defaults_of(methods.method_class(method)).keys()):
@@ -161,8 +170,49 @@ def evaluate(
             seed=seed,
             delta=0.05 if delta is None else delta,
         )
-    text = f"{report.describe_model(model, problem)}\n\n{report.describe_evaluation(found)}"
+    text = f"{report.describe_model(model, problem)}\n\n{found}"
     print(json.dumps(found.to_dict(), allow_nan=False) if as_json else text)
+
+
+def certify(
+    model: Model,
+    policy: Annotated[str, option(f"The candidate: {POLICY_FORMS}.", "POLICY", "--policy")],
+    baseline: Annotated[str, option("The policy to beat.", "POLICY")],
+    margin: Annotated[
+        float, option("The gain to exceed. A negative one asks for 'no worse than'.", "M")
+    ] = 0.0,
+    budget: Annotated[float, option("The most simulator steps.", "STEPS")] = 1e7,
+    discount: Discount = None,
+    restart: Annotated[
+        str,
+        option("Where test episodes begin: mixed, uniform, start, or a file of weights.", "KIND"),
+    ] = "mixed",
+    start: Start = None,
+    delta: Delta = None,
+    seed: Seed = 0,
+    code: Code = None,
+    as_json: Json = False,
+) -> None:
+    """Test whether a policy beats another. Exit with 0 if that is shown, and otherwise with 3."""
+    from cpi_jax._src.cli import report
+    from cpi_jax._src.names import models, policies
+    from cpi_jax._src.runs import certify as certifying
+
+    _check_code(code, policy, baseline)
+    with working():
+        problem = models.with_starts(models.named_model(model).at(discount), start, restart)
+        found = certifying.certify(
+            problem,
+            policies.named_policy(policy, problem, code or []),
+            baseline=policies.named_policy(baseline, problem, code or []),
+            margin=margin,
+            budget=check_count("--budget", budget, 1, 10**18),
+            delta=0.05 if delta is None else delta,
+            seed=seed,
+        )
+    text = f"{report.describe_model(model, problem)}\n\n{found}"
+    print(json.dumps(found.to_dict(), allow_nan=False) if as_json else text)
+    raise typer.Exit(0 if found.verdict == "better" else NOT_BETTER)
 
 
 def _check_code(code: list[str] | None, *policies: str | None) -> None:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from cpi_jax._src.base.errors import InputError, import_extra
-from cpi_jax._src.problem.checks import trace
+from cpi_jax._src.base.freeze import trace
 from cpi_jax._src.problem.simulator import Problem
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from cpi_jax._src.algorithms.choosers.chooser import Chooser
 from cpi_jax._src.algorithms.choosers.learned import PolicySearch, Regression
+from cpi_jax._src.algorithms.choosers.learner import Learner
 from cpi_jax._src.algorithms.choosers.oracle import ExactGreedy
 from cpi_jax._src.algorithms.choosers.pooled import Pooled
 from cpi_jax._src.algorithms.cpi import CPI
@@ -21,7 +22,8 @@ from cpi_jax._src.runs.exact import Exact
 
 KINDS: tuple[Any, ...] = CPI, PaperCPI, Exact, API, FixedStep, LineSearch, USPI, PSDP, PG, NPG, PPO
 METHODS: dict[str, type[Algorithm] | type[Exact]] = {kind.name: kind for kind in KINDS}
-CHOOSERS: dict[str, tuple[type[Chooser], dict[str, Any]]] = {
+CHOOSERS: dict[str, tuple[type[Chooser] | type[Algorithm], dict[str, Any]]] = {
+    **{kind.name: (kind, {}) for kind in (PPO, NPG, PG)},
     "pooled": (Pooled, {}),
     "one-step": (Pooled, {"plan": False}),
     "regression": (Regression, {}),
@@ -43,7 +45,8 @@ def named_method(method: Any, options: Mapping[str, Any]) -> Algorithm | Exact:
     inner = {name.removeprefix("chooser."): options[name] for name in options if name not in own}
     if isinstance(own.get("chooser"), str):
         chooser, preset = CHOOSERS[check_choice("chooser", own["chooser"], CHOOSERS)]
-        own["chooser"] = _with_options(chooser, own["chooser"], preset | inner)
+        made = _with_options(chooser, own["chooser"], preset | inner)
+        own["chooser"] = Learner(made) if isinstance(made, Algorithm) else made
     elif inner:
         raise InputError(f"chooser.{min(inner)} needs the chooser's name too, in chooser.name.")
     return _with_options(kind, kind.name, own)

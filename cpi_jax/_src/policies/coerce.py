@@ -1,29 +1,36 @@
 """From whatever a user calls a policy to a checked `Policy`."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from cpi_jax._src.base.errors import InputError
+from cpi_jax._src.base.freeze import trace
 from cpi_jax._src.base.pytree import is_traced
 from cpi_jax._src.policies.function import FunctionPolicy, UniformPolicy
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.policies.table import TablePolicy, tabulate
 from cpi_jax._src.problem.build import SUM_TOLERANCE
-from cpi_jax._src.problem.checks import trace
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP, require_table
 
+P = TypeVar("P", bound=MDP)
 PolicyLike = Any
 """A `Policy`, a function of the observation, a states × actions table, or "uniform" (or None)."""
 
 
-def as_policy(problem: MDP, policy: PolicyLike) -> Policy:
-    """A policy for `problem`. On a table without features it is always a `TablePolicy`."""
+def as_problem(problem: P) -> P:
+    """`problem`, frozen."""
     if not isinstance(problem, MDP):
         raise InputError(f"Expected a Problem or a TabularMDP, not {type(problem).__name__}.")
+    return problem.frozen()
+
+
+def as_policy(problem: MDP, policy: PolicyLike) -> Policy:
+    """A frozen policy for `problem`. On a table without features it is always a `TablePolicy`."""
+    problem = as_problem(problem)
     if is_plain_table(problem):
         return TablePolicy(as_table(problem, policy))
     policy = _wrapped(problem, policy)
@@ -61,13 +68,6 @@ def is_plain_table(problem: MDP) -> bool:
     return isinstance(problem, TabularMDP) and problem.features is None
 
 
-def may_be_uniform(problem: MDP, policy: Policy) -> bool:
-    """False if `policy` is known to differ from the uniform one. A traced table cannot be known."""
-    if isinstance(policy, TablePolicy) and isinstance(problem, TabularMDP):
-        return is_traced((problem, policy)) or np.allclose(policy.table, as_table(problem, None))
-    return isinstance(policy, UniformPolicy)
-
-
 def _is_uniform(policy: PolicyLike) -> bool:
     return policy is None or (isinstance(policy, str) and policy == "uniform")
 
@@ -86,7 +86,9 @@ def _wrapped(problem: MDP, policy: PolicyLike) -> Policy:
             f"{problem.num_actions}."
         )
     if not (isinstance(policy, TablePolicy) and isinstance(problem, TabularMDP)):
-        trace("the policy", policy.distribution, problem.example_view())
+        view = problem.example_view()
+        policy = policy.frozen(view)
+        trace("the policy", policy.distribution, view)
     return policy
 
 

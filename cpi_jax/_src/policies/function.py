@@ -1,14 +1,14 @@
 """Policies given by a rule: the uniform policy, and a user's function."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.base.pytree import f32, is_key, is_traced, static
+from cpi_jax._src.base.freeze import freeze
+from cpi_jax._src.base.pytree import f32, static
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.problem.build import SUM_TOLERANCE
 from cpi_jax._src.problem.checks import describe
@@ -58,27 +58,7 @@ class FunctionPolicy(Policy):
         valid &= abs(answer.sum() - 1) <= SUM_TOLERANCE
         return jnp.where(valid, answer / answer.sum(), jnp.nan)
 
-    def arrays(self, view: View) -> list[Any]:
-        # A function may close over weights that an earlier run selected.
-        traced = jax.make_jaxpr(self.distribution)(view)
-        constants = list(constants_of(traced))
-        scalars = [float(c) for c in constants if not is_traced(c) and _is_number(c)]
-        return [
-            np.array(scalars, np.float32),
-            *(c for c in constants if is_traced(c) or not _is_number(c)),
-        ]
-
-
-def constants_of(program: Any) -> Iterator[Any]:
-    """The constants and literals of a traced program and of those that it calls."""
-    if isinstance(program, tuple | list):
-        for item in program:
-            yield from constants_of(item)
-    yield from getattr(program, "consts", ())
-    for equation in getattr(program, "eqns", ()):
-        yield from (value.val for value in equation.invars if hasattr(value, "val"))
-        yield from constants_of(list(equation.params.values()))
-
-
-def _is_number(value: Any) -> bool:
-    return np.ndim(value) == 0 and not is_key(value)
+    def frozen(self, view: View) -> Policy:
+        arguments = () if self.params is None else (self.params,)
+        function = freeze("the policy", self.function, *arguments, view.observation)
+        return self._replace(function=function)

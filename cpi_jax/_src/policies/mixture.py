@@ -1,7 +1,6 @@
 """A mixture of a first policy and stacked components, at a fixed capacity."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -106,8 +105,11 @@ class Mixture(Improvable):
         _, found = jax.lax.while_loop(lambda carry: carry[0] < lanes, act, start)
         return jnp.where(member == 0, actions, actions.at[order].set(found[:lanes]))
 
-    def arrays(self, view: View) -> list[Any]:
-        return [*self.first.arrays(view), *jax.tree.leaves(self.components), self.weights]
+    def frozen(self, view: View) -> "Mixture":
+        stack = jax.tree.leaves(self.components)
+        one = jax.eval_shape(lambda each: component(each, 0), self.components).frozen(view)
+        components = jax.tree.unflatten(jax.tree.structure(one), stack)
+        return self._replace(first=self.first.frozen(view), components=components)
 
     def mixed(self, newcomer: Policy, alpha: jax.Array) -> "Mixture":
         slot = jnp.where(alpha < 1, self.size, 0)  # A full step leaves nothing of the past.

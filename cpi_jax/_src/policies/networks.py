@@ -3,13 +3,15 @@
 import abc
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
 from cpi_jax._src.base.errors import InputError, check_count
+from cpi_jax._src.base.freeze import freeze
 from cpi_jax._src.base.noise import hashed
+from cpi_jax._src.base.purity import call_watched
 from cpi_jax._src.base.pytree import Pytree, f32, i32, static, take
 from cpi_jax._src.policies.policy import Policy, Sampler
 from cpi_jax._src.problem.checks import describe
@@ -25,6 +27,10 @@ class FunctionClass(Pytree, abc.ABC):
 
     @abc.abstractmethod
     def scores(self, params: Params, observation: Any) -> jax.Array: ...
+
+    def frozen(self, params: Params, observation: Any) -> "FunctionClass":
+        """With any code of the user's fixed as it is now."""
+        return self
 
 
 class MLP(FunctionClass):
@@ -75,6 +81,10 @@ class MLP(FunctionClass):
             values = jnp.dot(values, layer["weights"], precision="highest") + layer["bias"]
         return values
 
+    def frozen(self, params: Params, observation: Any) -> FunctionClass:
+        features = self.features and freeze("features", self.features, observation)
+        return self._replace(features=features)
+
     def _inputs(self, observation: Any) -> jax.Array:
         leaves = jax.tree.leaves(self.features(observation) if self.features else observation)
         return jnp.concatenate([f32(leaf).ravel() for leaf in leaves])
@@ -112,7 +122,7 @@ class Network(FunctionClass):
 
     def initial_params(self, key: jax.Array, observations: Any, outputs: int) -> Params:
         observation = take(observations, 0)
-        params = self.init(key, observation)
+        params = call_watched(self.init, key, observation)
         scores = jax.eval_shape(self.apply, params, observation)
         if getattr(scores, "shape", None) != (outputs,):
             raise InputError(f"`apply` must return {outputs} scores, not {describe(scores)}.")
@@ -121,6 +131,9 @@ class Network(FunctionClass):
     def scores(self, params: Params, observation: Any) -> jax.Array:
         with jax.default_matmul_precision("highest"):
             return f32(self.apply(params, observation))
+
+    def frozen(self, params: Params, observation: Any) -> FunctionClass:
+        return self._replace(apply=freeze("apply", self.apply, params, observation))
 
 
 class Scored(Policy, abc.ABC):
@@ -134,16 +147,33 @@ class Scored(Policy, abc.ABC):
     def action_count(self) -> int:
         return self.num_actions
 
+    def frozen(self, view: View) -> Self:
+        return self._replace(network=self.network.frozen(self.params, view.observation))
+
 
 class Softmax(Scored):
-    """Takes each allowed action with a probability in proportion to exp(score)."""
+    """Takes each allowed action with a probability in proportion to exp(score).
+
+    With `greedy` true it takes the likeliest. That is traced, so a mixture can stack both kinds.
+    """
+
+    greedy: jax.Array | None = None
 
     def distribution(self, view: View) -> jax.Array:
-        return jnp.exp(self.log_probabilities(view))
+        probabilities = jnp.exp(self.log_probabilities(view))
+        if self.greedy is None:
+            return probabilities
+        return jnp.where(self.greedy, likeliest(probabilities), probabilities)
 
     def log_probabilities(self, view: View) -> jax.Array:
         scores = self.network.scores(self.params, view.observation)
         return jax.nn.log_softmax(scores, where=view.mask)
+
+
+def likeliest(probabilities: jax.Array) -> jax.Array:
+    """All of the probability on the likeliest action. NaN stays NaN."""
+    actions = probabilities.shape[-1]
+    return (jnp.arange(actions) == probabilities.argmax(-1)[..., None]) + 0 * probabilities
 
 
 class Greedy(Scored):

@@ -2,14 +2,17 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cpi_jax._src.base.errors import InputError
+from cpi_jax._src.base.freeze import Frozen, freeze, frozen_in
 from cpi_jax._src.base.noise import Noise, happens, scramble
-from cpi_jax._src.base.pytree import Pytree, is_traced, take, without_key_type
+from cpi_jax._src.base.purity import is_users
+from cpi_jax._src.base.pytree import Pytree, is_traced, static, take, without_key_type
 from cpi_jax._src.policies.draws import draw_from
 from cpi_jax._src.problem.mdp import View
 
@@ -18,6 +21,8 @@ Sampler = Callable[[Noise, View], jax.Array]
 
 class Policy(Pytree, abc.ABC):
     """A stochastic policy. It is a pytree, and both methods work under `jit` and `vmap`."""
+
+    is_lookup: ClassVar[bool] = False  # An action costs less than a branch round it would.
 
     def probabilities(self, observation: Any, mask: Any = None) -> jax.Array:
         """The probability of each action for one observation, given the allowed actions.
@@ -56,9 +61,25 @@ class Policy(Pytree, abc.ABC):
         """A function that draws actions for a batch of lanes. Set-up work happens here, once."""
         return jax.vmap(lambda noise, view: draw_from(self.distribution(view), noise.action))
 
-    def arrays(self, view: View) -> list[Any]:
-        """Every array that the policy's behaviour depends on, for views shaped like `view`."""
-        return jax.tree.leaves(self)
+    def frozen(self, view: View) -> "Policy":
+        """This policy, with any code of the user's fixed as it is now, for views like `view`."""
+        if not is_users(self):
+            return self
+        return _Foreign(self, freeze("the policy", type(self).distribution, self, view))
+
+
+class _Foreign(Policy):
+    """A user's own subclass of `Policy`, frozen whole."""
+
+    policy: Policy
+    function: Frozen = static()
+
+    @property
+    def action_count(self) -> int:
+        return self.policy.action_count
+
+    def distribution(self, view: View) -> jax.Array:
+        return self.function(self.policy, view)
 
 
 class Improvable(Policy, abc.ABC):
@@ -96,15 +117,34 @@ class Blend(Policy):
 
     def sampler(self) -> Sampler:
         base, newcomer = self.base.sampler(), self.newcomer.sampler()
-        return lambda noise, view: jnp.where(
-            happens(noise.coin, self.alpha), newcomer(noise, view), base(noise, view)
-        )
+        costly = not self.base.is_lookup
+
+        def sample(noise: Noise, view: View) -> jax.Array:
+            own = newcomer(noise, view)
+
+            def blended() -> jax.Array:
+                return jnp.where(happens(noise.coin, self.alpha), own, base(noise, view))
+
+            return jax.lax.cond(self.alpha < 1, blended, lambda: own) if costly else blended()
+
+        return sample
+
+    def frozen(self, view: View) -> "Blend":
+        return Blend(self.base.frozen(view), self.newcomer.frozen(view), self.alpha)
 
 
-def fingerprint(policy: Policy, view: View) -> jax.Array:
-    """A 32-bit digest of a policy's arrays."""
-    digest = jnp.uint32(0)
-    for array in map(jnp.asarray, map(without_key_type, policy.arrays(view))):
+def checked_rows(policy: Policy, views: View) -> jax.Array:
+    """`[views, actions]`: the probabilities, or NaN where they are not all on allowed actions."""
+    rows = jax.vmap(policy.distribution)(views)
+    sound = jnp.where(views.mask, rows >= 0, rows == 0).all(1, keepdims=True)
+    return jnp.where(sound, rows, jnp.nan)
+
+
+def fingerprint(policy: Policy) -> jax.Array:
+    """A 32-bit digest of a frozen policy's arrays and code, which may close over more arrays."""
+    digest, code = jnp.uint32(0), frozen_in(policy)
+    hidden = [(np.frombuffer(each.digest, np.uint16), each.tracers) for each in code]
+    for array in map(jnp.asarray, map(without_key_type, jax.tree.leaves((policy, hidden)))):
         words = jax.lax.bitcast_convert_type(array.astype(jnp.float32).ravel(), jnp.uint32)
         places = scramble(jnp.arange(words.size, dtype=jnp.uint32) + digest)
         digest = scramble(words ^ places).sum(dtype=jnp.uint32) + digest

@@ -1,7 +1,7 @@
 """Policies stored as one row of probabilities per state."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,7 @@ FEW_STATES = 1024
 class TablePolicy(Improvable):
     """A `[states, actions]` table of probabilities. Its observation is the state's position."""
 
+    is_lookup: ClassVar[bool] = True
     table: jax.Array
 
     @property

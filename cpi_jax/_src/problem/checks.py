@@ -8,28 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.base.noise import Noise, uniform
+from cpi_jax._src.base.freeze import Frozen, freeze, trace
+from cpi_jax._src.base.noise import Noise, freeze_keyed, uniform
 from cpi_jax._src.base.pytree import Scalar, f32, i32, is_traced, select
 from cpi_jax._src.problem.mdp import MDP
 
 PROBE_EPISODES, PROBE_STEPS = 256, 32
-
-
-def trace(name: str, function: Any, *arguments: Any) -> Any:
-    """The shapes that a user's function returns, or an error that says why it cannot be traced."""
-    if not callable(function):
-        raise InputError(f"`{name}` must be a function, not {function!r}.")
-    try:
-        return jax.eval_shape(lambda *values: function(*values), *arguments)
-    except InputError:
-        raise
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        raise InputError(
-            f"JAX cannot trace `{name}`. Use jax.numpy for NumPy and math, `jnp.where` for `if`, "
-            f"and JAX arrays for lists that are indexed. ({str(error).splitlines()[0]})"
-        ) from error
-    except Exception as error:
-        raise InputError(f"`{name}` raised {type(error).__name__}: {error}") from error
 
 
 def describe(array: Any) -> str:
@@ -41,23 +25,25 @@ def widened(low: Scalar, high: Scalar) -> tuple[jax.Array, jax.Array]:
     return f32(low) - abs(f32(low)) * 2.0**-23, f32(high) + abs(f32(high)) * 2.0**-23
 
 
-def check_signatures(
+def frozen_functions(
     step: Callable[..., Any],
     restart: Callable[..., Any],
     start: Callable[..., Any] | None,
     observe: Callable[..., Any] | None,
     action_mask: Callable[..., Any] | None,
     num_actions: int,
-) -> None:
-    """Check shapes and dtypes, without running anything."""
-    key = jax.eval_shape(jax.random.key, 0)
-    state = trace("restart", restart, key)
+) -> dict[str, Frozen]:
+    """Those that are given, by name, with their shapes and dtypes checked. Nothing is run."""
+    frozen = {"restart": freeze_keyed("restart", restart)}
+    state = frozen["restart"].gives
     if not jax.tree.leaves(state):
         raise InputError(f"`restart` must return a state with at least one array, not {state!r}.")
     if start is not None:
-        _check_same_state("start", trace("start", start, key), state)
+        frozen["start"] = freeze_keyed("start", start)
+        _check_same_state("start", frozen["start"].gives, state)
 
-    result = trace("step", step, key, state, jax.ShapeDtypeStruct((), jnp.int32))
+    frozen["step"] = freeze_keyed("step", step, state, jax.ShapeDtypeStruct((), jnp.int32))
+    result = frozen["step"].gives
     if not isinstance(result, tuple | list) or len(result) != 3:
         found = f"{len(result)} values" if isinstance(result, tuple | list) else "one value"
         raise InputError(f"`step` must return (state, reward, terminated), but returns {found}.")
@@ -69,13 +55,15 @@ def check_signatures(
         raise InputError(f"`terminated` must be a scalar bool, not {describe(terminated)}.")
 
     if observe is not None:
-        trace("observe", observe, state)
+        frozen["observe"] = freeze("observe", observe, state)
     if action_mask is not None:
-        mask = trace("action_mask", lambda state: jnp.asarray(action_mask(state)), state)
+        frozen["action_mask"] = freeze("action_mask", action_mask, state)
+        mask = trace("action_mask", jnp.asarray, frozen["action_mask"].gives)
         if describe(mask) != f"bool[{num_actions}]":
             raise InputError(
                 f"`action_mask` must return bool[{num_actions}], not {describe(mask)}."
             )
+    return frozen
 
 
 def check_values(problem: MDP, reward_range: tuple[Scalar, Scalar]) -> None:

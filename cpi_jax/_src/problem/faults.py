@@ -1,4 +1,4 @@
-"""Broken assumptions that are found while sampling. Any of them voids a run."""
+"""Broken assumptions that are found while sampling. All but a candidate's void a run."""
 
 import enum
 
@@ -16,6 +16,7 @@ class Fault(enum.IntFlag):
     RETURN = 4
     STATE = 8
     STEP_SIZE = 16
+    CANDIDATE = 32  # `ACTION`, by a policy on trial. Its test rejects it, and clears this flag.
 
 
 _MESSAGES = {
@@ -30,8 +31,7 @@ _MESSAGES = {
         "Widen the range, or mend `step`."
     ),
     Fault.RETURN: (
-        "An episode's return fell outside the return range. Widen `return_range` or leave it "
-        "out. On a table, check that the policy takes only allowed actions."
+        "An episode's return fell outside the return range. Widen `return_range` or leave it out."
     ),
 }
 

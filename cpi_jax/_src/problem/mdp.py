@@ -9,7 +9,7 @@ import numpy as np
 
 from cpi_jax._src.base.errors import InputError, check_choice, check_number
 from cpi_jax._src.base.noise import START_SHARE, Noise, happens
-from cpi_jax._src.base.pytree import Pytree, Scalar, f32, is_traced, numpy_for, select, static, take
+from cpi_jax._src.base.pytree import Pytree, Scalar, f32, is_traced, numpy_for, select, take
 
 State = Any
 
@@ -37,7 +37,6 @@ class MDP(Pytree, abc.ABC, kw_only=True):
 
     discount: Scalar
     start_share: Scalar = 0.0
-    stamp: str = static(default="", init=False, repr=False)  # See policies/stamp.py.
 
     if TYPE_CHECKING:
 
@@ -50,13 +49,17 @@ class MDP(Pytree, abc.ABC, kw_only=True):
         changed._check_number("discount", 0, 1)
         return changed
 
-    def with_restart(self, restart: str | float) -> Self:
+    def with_restart(self, restart: str | Scalar) -> Self:
         """The same problem with `"mixed"`, `"uniform"` or `"start"` restarts, or a share β."""
         if isinstance(restart, str):
             restart = START_SHARES[check_choice("restart", restart, START_SHARES)]
         elif not is_traced(restart):
             restart = check_number("The share of start states", restart, 0, 1)
         return self._replace(start_share=restart)
+
+    def frozen(self) -> Self:
+        """The same problem, with the user's functions fixed as they are now."""
+        return self
 
     def draw_restart(self, noise: Noise) -> State:
         """A state from μ."""
@@ -87,6 +90,14 @@ class MDP(Pytree, abc.ABC, kw_only=True):
     @abc.abstractmethod
     def return_limits(self, horizon: Scalar | None = None) -> tuple[jax.Array, jax.Array]:
         """The range of the return from any state and action, over `horizon` steps or for ever."""
+
+    @abc.abstractmethod
+    def reward_limits(self) -> tuple[Any, Any]:
+        """The range of one step's reward, with the 0 that follows if an episode can end."""
+
+    @abc.abstractmethod
+    def restarts_at_start(self) -> jax.Array:
+        """Whether μ is known to be D."""
 
     def sampling_error(self, steps: jax.Array) -> jax.Array:
         """How far a sampled episode can stray from the true process, as a share of the range.

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from cpi_jax._src.base.errors import InputError, check_count, check_number
+from cpi_jax._src.base.freeze import Frozen
 from cpi_jax._src.base.noise import RESTART, WORLD, Noise
 from cpi_jax._src.base.pytree import Scalar, f32, i32, is_key, is_traced, numpy_for, static
-from cpi_jax._src.problem.checks import check_signatures, check_values, widened
+from cpi_jax._src.problem.checks import check_values, frozen_functions, widened
 from cpi_jax._src.problem.faults import Fault
 from cpi_jax._src.problem.mdp import MDP, State, View, discounted_steps
 
@@ -50,10 +51,13 @@ class Problem(MDP, kw_only=True):
         vars(self)["reward_range"] = _check_range("reward_range", self.reward_range)
         if self.return_range is not None:
             vars(self)["return_range"] = _check_range("return_range", self.return_range)
-        check_signatures(
-            self.step, self.restart, self.start, self.observe, self.action_mask, self.num_actions
-        )
-        check_values(self, self.reward_range)
+        check_values(self.frozen(), self.reward_range)
+
+    def frozen(self) -> Self:
+        if isinstance(self.step, Frozen):
+            return self
+        functions = self.step, self.restart, self.start, self.observe, self.action_mask
+        return self._replace(**frozen_functions(*functions, self.num_actions))
 
     def with_discount(self, discount: Scalar) -> Self:
         """The same problem at another discount, without `return_range`: that was for this one."""
@@ -64,15 +68,18 @@ class Problem(MDP, kw_only=True):
         return changed if same else changed._replace(return_range=None)
 
     def draw_start(self, noise: Noise) -> State:
-        return _arrays(noise.call(RESTART, self.start or self.restart))
+        code: Any = self.frozen()
+        return _arrays(noise.call(RESTART, code.start or code.restart))
 
     def draw_wide(self, noise: Noise) -> State:
-        return _arrays(noise.call(RESTART, self.restart))
+        code: Any = self.frozen()
+        return _arrays(noise.call(RESTART, code.restart))
 
     def transition(
         self, noise: Noise, state: State, action: jax.Array
     ) -> tuple[State, jax.Array, jax.Array]:
-        successor, reward, terminated = noise.call(WORLD, self.step, state, action)
+        code: Any = self.frozen()
+        successor, reward, terminated = noise.call(WORLD, code.step, state, action)
         return _arrays(successor), f32(reward), jnp.asarray(terminated)
 
     def view(self, state: State) -> View:
@@ -88,10 +95,16 @@ class Problem(MDP, kw_only=True):
             allowed &= view.mask[action]
         nans = (jnp.isnan(x).any() for x in jax.tree.leaves(view.observation) if not is_key(x))
         return (
-            i32(~((reward >= low) & (reward <= high))) * Fault.REWARD.value
+            i32(allowed & ~((reward >= low) & (reward <= high))) * Fault.REWARD.value
             | i32(~allowed) * Fault.ACTION.value
             | i32(functools.reduce(jnp.logical_or, nans, jnp.array(False))) * Fault.STATE.value
         )
+
+    def reward_limits(self) -> tuple[Any, Any]:
+        return jnp.minimum(self.reward_range[0], 0), jnp.maximum(self.reward_range[1], 0)
+
+    def restarts_at_start(self) -> jax.Array:
+        return (f32(self.start_share) == 1) | (self.start in (None, self.restart))
 
     def return_limits(self, horizon: Scalar | None = None) -> tuple[jax.Array, jax.Array]:
         if self.return_range is not None and horizon is None:

@@ -155,6 +155,13 @@ class TabularMDP(MDP, kw_only=True):
         restart = jnp.maximum(self.starts.error, self.restarts.error)
         return f32(restart + (ROUNDING + self.outcomes.error) * steps)
 
+    def reward_limits(self) -> tuple[Any, Any]:
+        lasting, final = self.lasting_rewards, self.final_rewards
+        return jnp.minimum(lasting[0], final[0]), jnp.maximum(lasting[1], final[1])
+
+    def restarts_at_start(self) -> jax.Array:
+        return (f32(self.start_share) == 1) | jnp.array_equal(self.start, self.restart)
+
     def return_limits(self, horizon: Scalar | None = None) -> tuple[jax.Array, jax.Array]:
         # A return is at most a weighted mean of the best lasting reward, held for ever, and of the
         # best final one. Over a horizon the final reward is one more term.

@@ -1,101 +1,114 @@
 """A single run's whole state in a file, so that it can go on after the process has ended."""
 
+import contextlib
 import io
 import json
 import os
 import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from cpi_jax._src.algorithms.driver import Run
-from cpi_jax._src.algorithms.interface import Algorithm
+from cpi_jax._src.algorithms.driver import Inputs, Run, summed_up
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.pytree import is_key, without_key_type
 from cpi_jax._src.formats.archives import read_archive
 from cpi_jax._src.formats.files import make_folder, write_atomically
-from cpi_jax._src.policies.policy import Policy
-from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.runs.compiled import placed
-from cpi_jax._src.runs.identity import digest_of, same_digest, settings_of, tracer
+from cpi_jax._src.runs.identity import digest_of, hash_of_code, same_digest, settings_of, tracer
+from cpi_jax._src.runs.migration import migrated, with_new_options
 
-VERSION = 1
+VERSION = 2
 LEAST_INTERVAL = 1.0  # Seconds between writes.
 COST_SHARE = 0.02  # The most of a run's time to spend on them.
 
 
 class Checkpoint:
-    def __init__(
-        self,
-        path: str | os.PathLike[str],
-        problem: MDP,
-        algorithm: Algorithm,
-        first: Policy,
-        seed: int,
-        budget: int,
-    ) -> None:
-        self._path = Path(path)
-        make_folder(self._path.parent)
-        self._settings = {"seed": int(seed), "budget": budget} | settings_of(problem, algorithm)
-        self._digest, self._stamp = digest_of(problem, first), problem.stamp
-        self._due = time.monotonic()
+    """It is refused if it holds some other run. `begun_in` is the format version of its start."""
 
-    def restored(self, fresh: Run) -> tuple[Run, list[float]]:
+    def __init__(self, path: str | os.PathLike[str], inputs: Inputs, seed: int) -> None:
+        self._path, self._due = Path(path), time.monotonic()
+        make_folder(self._path.parent)
+        problem, algorithm, first, budget, _ = inputs
+        self._identity: dict[str, Any] = {
+            "settings": {"seed": int(seed), "budget": int(budget)}
+            | settings_of(problem, algorithm),
+            "digest": digest_of(problem, first),
+            "stamp": hash_of_code(problem, first, inputs.stored),
+            "traced_by": tracer(),
+        }
+        self._saved, self.begun_in = None, VERSION
+        if self._path.exists():
+            with self._reading():
+                arrays = read_archive(self._path)
+                record = json.loads(str(arrays["record"]))
+                self._check(record, algorithm)
+                self._saved = record, arrays
+                self.begun_in = int(record.get("begun_in", record["version"]))
+
+    def restored(self, inputs: Inputs, fresh: Run) -> tuple[Run, list[float]]:
         """The run and its returns as last written, or `fresh` if nothing was."""
-        if not self._path.exists():
+        if self._saved is None:
             return fresh, []
-        try:
-            arrays = read_archive(self._path)
-            record = json.loads(str(arrays["record"]))
-            self._check(record)
-            saved = [_shaped_like(leaf, arrays[name]) for name, leaf in _named(fresh).items()]
-            run = jax.tree.unflatten(jax.tree.structure(fresh), saved)
+        (record, arrays), kept = self._saved, _kept(fresh)
+        with self._reading():
+            if record["version"] == 1:
+                arrays = migrated(arrays, _named(kept), inputs.algorithm)
+            leaves = [_shaped_like(leaf, arrays[name]) for name, leaf in _named(kept).items()]
+            run = jax.tree.unflatten(jax.tree.structure(kept), leaves)
+            run = summed_up(inputs, run.state, run.updates, run.history)
             return placed(run), list(map(float, record["returns"]))
-        except InputError:
-            raise
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise InputError(f"{self._path} is damaged ({error!r}). Remove it.") from None
 
     def is_due(self) -> bool:
         return time.monotonic() >= self._due
 
     def write(self, run: Run, returns: list[float]) -> None:
         began, content = time.monotonic(), io.BytesIO()
-        record = {
-            "version": VERSION,
-            "settings": self._settings,
-            "digest": self._digest,
-            "stamp": self._stamp,
-            "traced_by": tracer(),
-            "returns": returns[: int(run.updates)],
-        }
-        arrays: dict[str, Any] = jax.tree.map(without_key_type, _named(run))
-        np.savez(content, record=json.dumps(record), **arrays)
+        record = {"version": VERSION, "begun_in": self.begun_in, "returns": returns}
+        arrays: dict[str, Any] = jax.tree.map(without_key_type, _named(_kept(run)))
+        np.savez(content, record=json.dumps(record | self._identity), **arrays)
         write_atomically(self._path, content.getvalue())
         ended = time.monotonic()
         self._due = ended + max(LEAST_INTERVAL, (ended - began) / COST_SHARE)
 
-    def _check(self, record: dict[str, Any]) -> None:
-        if record["version"] != VERSION:
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"{self._path} is damaged ({error!r}). Remove it.") from None
+
+    def _check(self, record: dict[str, Any], algorithm: Any) -> None:
+        if record["version"] not in range(1, VERSION + 1):
             raise InputError(f"{self._path} was written by a newer cpi-jax. Upgrade to resume it.")
-        changed = [name for name, now in self._settings.items() if record["settings"][name] != now]
-        comparable = record["traced_by"] == tracer()
-        changed += ["piece of your code"] * (comparable and record["stamp"] != self._stamp)
-        if changed or not same_digest(record["digest"], self._digest):
+        now, then = self._identity, record["settings"]
+        then = then | {"algorithm": with_new_options(then["algorithm"], algorithm)}
+        changed = [name for name, value in now["settings"].items() if then[name] != value]
+        comparable = record["traced_by"] == now["traced_by"]
+        changed += ["piece of your code"] * (comparable and record["stamp"] != now["stamp"])
+        if changed or not same_digest(record["digest"], now["digest"]):
             raise InputError(
                 f"{self._path} belongs to an unfinished run with another "
                 f"{' and '.join(changed) or 'model or first policy'}. Repeat that run's command "
                 "to resume it, or choose another place."
             )
-        if self._stamp and not comparable:
+        if now["stamp"] and not comparable:
             warnings.warn(
                 f"{self._path} was written under other versions, so your code could not be "
                 "compared in full. If it has changed, start afresh: no certificate would hold.",
                 stacklevel=1,
             )
+
+
+def _kept(run: Run) -> Run:
+    """Without what follows from its state."""
+    return Run(run.state, run.updates, run.history, None)
 
 
 def _named(run: Run) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from cpi_jax._src.base.pytree import f32, i32
 from cpi_jax._src.exact import solver
 from cpi_jax._src.exact.linear import Matrices
 from cpi_jax._src.policies.policy import Policy
-from cpi_jax._src.policies.stamp import by_stamp
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
 from cpi_jax._src.runs.compiled import compiled, placed
@@ -58,7 +57,6 @@ def _diagnose_table(table: TabularMDP, policy: Policy) -> dict[str, Any]:
     }
 
 
-@by_stamp
 def _visit(problem: MDP, policy: Policy, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """The first two numbers observed in states from d_{π,μ}, and which of those states are live."""
     states, _ = sample_states(problem, policy, Meter.of(key, 2**30), i32(count))
@@ -67,7 +65,6 @@ def _visit(problem: MDP, policy: Policy, key: jax.Array, count: int) -> tuple[ja
     return jax.numpy.concatenate(columns, axis=1)[:, :2], states.valid & ~states.ended
 
 
-@by_stamp
 def _returns_agree(problem: MDP, policy: Policy, key: jax.Array) -> jax.Array:
     horizon, meter = horizon_for(problem, SIGNAL_TAIL), Meter.of(key, 2**30)
     block, _ = sample_returns(

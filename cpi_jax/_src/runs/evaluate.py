@@ -7,10 +7,9 @@ import numpy as np
 
 from cpi_jax._src.base.noise import key_of
 from cpi_jax._src.exact import solver
-from cpi_jax._src.policies.coerce import PolicyLike, as_policy, as_table
+from cpi_jax._src.policies.coerce import PolicyLike, as_policy, as_problem, as_table
 from cpi_jax._src.policies.policy import Policy, fingerprint
 from cpi_jax._src.policies.schedule import Schedule
-from cpi_jax._src.policies.stamp import by_stamp, stamped
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
 from cpi_jax._src.runs.compiled import compiled, placed
@@ -55,8 +54,9 @@ def evaluate(
     if isinstance(problem, TabularMDP) and rollouts is None:
         return _exactly(problem, policies, horizon)
 
+    problem = as_problem(problem)
     policies = [as_policy(problem, each) for each in policies]
-    problem, horizon = stamped(problem, *policies), check_horizon(problem, horizon)
+    horizon = check_horizon(problem, horizon)
     fields: dict[str, Any] = {"evaluation_steps": 0, "objective": objective_of(problem)}
     # Each distribution gives one interval for the return, and one for the gain if there is one.
     share = delta / (2 * len(policies))
@@ -85,12 +85,11 @@ def _sources(problem: P) -> dict[str, P]:
     return {"start": problem.with_restart("start"), "restart": problem}
 
 
-@by_stamp
 def _sample(
     problem: MDP, policies: list[Policy], key: jax.Array, index: int, *settings: Any
 ) -> tuple[Estimate, Meter]:
     # Keys that depend on the policy cannot be the ones that selected it.
-    digest = fingerprint(policies[-1], problem.example_view())
+    digest = fingerprint(policies[-1])
     key = jax.random.fold_in(jax.random.fold_in(key, digest), 2**20 + index)
     return estimate_returns(problem, policies, key, *settings)
 

@@ -6,22 +6,20 @@ from importlib.metadata import version
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from cpi_jax._src.base.pytree import f32, without_key_type
+from cpi_jax._src.base.freeze import frozen_in
+from cpi_jax._src.base.pytree import without_key_type
 from cpi_jax._src.policies.coerce import as_table
 from cpi_jax._src.policies.policy import Policy
-from cpi_jax._src.policies.stamp import by_stamp, stamped
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
+from cpi_jax._src.runs.behaviour import behaviour
 from cpi_jax._src.runs.result import plain
-from cpi_jax._src.sampling.meter import Meter
-from cpi_jax._src.sampling.trajectories import Walkers, sample_trajectories
 
 Digest = dict[str, Any]
 
-LANES, LENGTH = 256, 8
+HASHING = 2  # Raise this when the same code gets another hash.
 
 
 def settings_of(problem: MDP, algorithm: Any) -> dict[str, Any]:
@@ -56,17 +54,23 @@ def digest_of(problem: MDP, first: Policy) -> Digest:
     """
     if isinstance(problem, TabularMDP):
         return {"hash": _hash_table(problem, first)}
-    problem = stamped(problem, first)
+    problem = problem.frozen()
     return {
         "hash": _hash_simulator(problem, first),
         "traced_by": tracer(),
-        "behaviour": np.asarray(_behaviour(problem, first), np.float64).tolist(),
+        "behaviour": np.asarray(behaviour(problem, first), np.float64).tolist(),
     }
 
 
 def tracer() -> list[Any]:
     """What decides how code traces."""
-    return [jax.__version__, version("cpi-jax"), jax.enable_x64.value]
+    return [jax.__version__, version("cpi-jax"), jax.enable_x64.value, HASHING]
+
+
+def hash_of_code(*frozen: Any) -> str:
+    """Of the user's functions in frozen problems and policies; empty if there are none."""
+    digests = b"".join(function.digest for function in frozen_in(frozen))
+    return hashlib.sha256(digests).hexdigest() if digests else ""
 
 
 def same_digest(one: Digest, other: Digest) -> bool:
@@ -86,18 +90,7 @@ def _hash_table(table: TabularMDP, first: Policy) -> str:
 
 
 def _hash_simulator(problem: MDP, first: Policy) -> str:
-    digest = hashlib.sha256(problem.stamp.encode())
+    digest = hashlib.sha256(hash_of_code(problem, first).encode())
     for array in jax.tree.leaves((problem, first)):
         digest.update(np.asarray(without_key_type(array)).tobytes())
     return digest.hexdigest()
-
-
-@jax.jit
-@by_stamp
-def _behaviour(problem: MDP, policy: Policy) -> jax.Array:
-    meter = Meter.of(jax.random.key(0), LANES * LENGTH)
-    walkers = Walkers.of(problem, LANES)
-    taken = sample_trajectories(problem.with_restart(0.5), policy, walkers, meter, LANES, LENGTH)[0]
-    views = jax.vmap(jax.vmap(problem.view))(taken.state)
-    leaves = [f32(without_key_type(leaf)) for leaf in jax.tree.leaves((taken, views, problem))]
-    return jnp.nan_to_num(f32([(leaf.mean(), abs(leaf).mean()) for leaf in leaves])).ravel()

@@ -1,5 +1,6 @@
 """A policy as JSON and named arrays. Users' functions are recorded by name, and never run."""
 
+import functools
 import hashlib
 import inspect
 import os
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cpi_jax._src.base.errors import InputError
+from cpi_jax._src.base.freeze import source_of
 from cpi_jax._src.policies.function import FunctionPolicy, UniformPolicy
 from cpi_jax._src.policies.mixture import Mixture
 from cpi_jax._src.policies.networks import MLP, Greedy, Network, Scored, Softmax
@@ -35,9 +37,11 @@ class Encoder:
         self._names: dict[int, str] = {}
 
     def policy(self, policy: Policy) -> Node:
-        actions = {"num_actions": policy.action_count}
+        actions: Node = {"num_actions": policy.action_count}
         if isinstance(policy, Scored):
             actions["softmax"] = isinstance(policy, Softmax)
+        if isinstance(policy, Softmax) and policy.greedy is not None:
+            actions["greedy"] = self._array(policy.greedy)
         match policy:
             case TablePolicy():
                 return {"kind": "table", "table": self._array(policy.table)}
@@ -89,6 +93,7 @@ class Encoder:
         return {"like": self._code("params", tree), "leaves": leaves}
 
     def _code(self, role: str, thing: Any) -> str:
+        thing = source_of(thing)
         if id(thing) not in self._names:
             uses = sum(name.partition("_")[0] == role for name in self.code)
             name = f"{role}_{uses + 1}" if uses else role
@@ -121,7 +126,8 @@ class Decoder:
         self._arrays, self._given = arrays, given
 
     def policy(self, node: Node) -> Policy:
-        scored = Softmax if node.get("softmax") else Greedy
+        greedy = jnp.asarray(self._arrays[node["greedy"]]) if "greedy" in node else None
+        scored: Any = functools.partial(Softmax, greedy=greedy) if node.get("softmax") else Greedy
         match node["kind"]:
             case "table":
                 return TablePolicy(self._arrays[node["table"]])  # type: ignore[arg-type]

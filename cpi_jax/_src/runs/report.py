@@ -1,14 +1,15 @@
 """From the arrays of a run to a `Result`."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from cpi_jax._src.algorithms.driver import Run
-from cpi_jax._src.algorithms.interface import REPORT_SHARE, Algorithm, Stop
-from cpi_jax._src.policies.policy import Policy
+from cpi_jax._src.algorithms.driver import Inputs, Run
+from cpi_jax._src.algorithms.interface import REPORT_SHARE, Claims, Stop
+from cpi_jax._src.algorithms.loop import MixingAlgorithm
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
 from cpi_jax._src.runs.evaluate import evaluate
@@ -21,27 +22,32 @@ from cpi_jax._src.runs.result import (
     in_units,
     objective_of,
 )
+from cpi_jax._src.runs.wording import advise
 
 
-def result_of(
-    problem: MDP,
-    algorithm: Algorithm,
-    first: Policy,
-    run: Run,
-    returns: Sequence[float],
-    seed: int,
-) -> Result:
+def result_of(inputs: Inputs, run: Run, returns: Sequence[float], seed: int) -> Result:
     """The report on `run`, whose arrays are on the host. `returns` has J_μ after each update."""
-    steps, stop = int(run.simulator_steps), Stop(int(run.stop))
-    certificate = _certificate(problem, run)
+    problem, algorithm, first, *_ = inputs
+    steps, stop, budget = int(run.simulator_steps), Stop(int(run.stop)), int(inputs.budget)
+    reason = (Stop.INTERRUPTED if stop == Stop.RUNNING else stop).name.lower()
+    claims = run.certificate
+    certificate = None if claims is None else certificate_of(problem, claims, int(run.updates))
+    idle = isinstance(algorithm, MixingAlgorithm) and not run.updates
     report = evaluate(
         problem,
-        run.policy,
-        baseline=first,
+        first if idle else run.policy,
+        baseline=None if idle else first,
         rollouts=None if isinstance(problem, TabularMDP) else _report_rollouts(problem, steps),
         seed=seed,
         delta=REPORT_SHARE * certificate.delta if certificate else 0.05,
     )
+    advice = None
+    if idle:
+        report = _without_gain(report)
+        if run._shortfall is not None:
+            advice = advise(run._shortfall, reason, budget, float(problem.return_width()))
+    elif certificate is not None:
+        report, certificate = _best_of_both(report, certificate, bool(problem.restarts_at_start()))
     entries, spent = run.history, np.asarray(run.history.simulator_steps)
     history = tuple(
         Update(
@@ -52,34 +58,65 @@ def result_of(
         )
         for index in range(int(run.updates))
     )
-    budget = int(run.state.meter.limit)
     return Result(
         **vars(report),
         method=algorithm.name,
         policy=run.policy,
-        stop_reason=(Stop.INTERRUPTED if stop == Stop.RUNNING else stop).name.lower(),
+        stop_reason=reason,
         simulator_steps=steps,
         certificate=certificate,
         history=history,
         settings={"seed": int(seed), "budget": budget} | settings_of(problem, algorithm),
         warnings=_start_warnings(report),
+        advice=advice,
     )
 
 
-def _certificate(problem: MDP, run: Run) -> Certificate | None:
-    if run.certificate is None:
-        return None
+def certificate_of(problem: MDP, claims: Claims, updates: int | None) -> Certificate:
     low, high = map(float, problem.return_limits())
+    slope = _finite(claims.first_order_gain_at_most)
     return Certificate(
-        delta=float(str(run.certificate.delta)),  # The shortest decimal that is this float32.
-        gain_at_least=float(run.certificate.gain_at_least),
-        first_order_gain_at_most=_finite(run.certificate.first_order_gain_at_most),
-        start_loss_at_most=_finite(float(str(run.certificate.start_loss_at_most))),
-        updates=int(run.updates),
+        delta=float(str(claims.delta)),  # The shortest decimal that is this float32.
+        gain_at_least=float(claims.gain_at_least),
+        start_gain_at_least=_finite(claims.start_gain_at_least),
+        first_order_gain_at_most=slope,
+        first_order_sampled=bool(slope is not None and slope * (1 - problem.discount) < high - low),
+        start_loss_at_most=_finite(float(str(claims.start_loss_at_most))),
+        updates=updates,
         restart=_describe_restart(problem),
         return_range=in_units(problem, (low, high)),
         objective=objective_of(problem),
     )
+
+
+def _without_gain(report: Evaluation) -> Evaluation:
+    none = None if report.start_return_interval is None else (0.0, 0.0)
+    return dataclasses.replace(
+        report,
+        start_gain=0.0,
+        restart_gain=0.0,
+        start_gain_interval=none,
+        restart_gain_interval=none,
+    )
+
+
+def _best_of_both(
+    report: Evaluation, certificate: Certificate, alike: bool
+) -> tuple[Evaluation, Certificate]:
+    """The run's bounds and the report's intervals hold together, so each takes the better end."""
+    if report.start_gain_interval is None or report.restart_gain_interval is None:
+        return report, certificate
+    own = certificate.start_gain_at_least
+    start = max(-math.inf if own is None else own, report.start_gain_interval[0])
+    restart = max(certificate.gain_at_least, report.restart_gain_interval[0])
+    if alike:
+        start = restart = max(start, restart)
+    changes: dict[str, Any] = {}
+    for name, least in {"start_gain": start, "restart_gain": restart}.items():
+        changes[name] = max(getattr(report, name), least)
+        changes[f"{name}_interval"] = least, max(getattr(report, f"{name}_interval")[1], least)
+    certificate = dataclasses.replace(certificate, gain_at_least=restart, start_gain_at_least=start)
+    return dataclasses.replace(report, **changes), certificate
 
 
 def _describe_restart(problem: MDP) -> str:

@@ -1,15 +1,16 @@
 """What a run returns to the user: plain numbers, in their own units."""
 
 import dataclasses
-import decimal
 import math
 from typing import Any
 
 import numpy as np
 
+from cpi_jax._src.confidence import Evidence
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import Label, TabularMDP
+from cpi_jax._src.runs import wording
 
 Interval = tuple[float, float]
 
@@ -19,56 +20,34 @@ class Certificate:
     """What holds with probability at least 1 − `delta`. `str(certificate)` says it in words.
 
     Attributes:
-        gain_at_least: a lower bound on the gain in J_μ over the first policy.
+        gain_at_least, start_gain_at_least: lower bounds on the gain over the first policy, in J_μ
+            and in J_D.
         first_order_gain_at_most: an upper bound on the slope of J_μ towards any other policy.
         start_loss_at_most: an upper bound on the loss in J_D against the first policy.
+        updates: how many the claim is about. None from `certify`, where the baseline is the first.
         restart: μ, in words.
         return_range: the bounds on returns that the proof assumes.
+        evidence: "finite-sample": the bounds need no limit of many samples.
+        first_order_sampled: False if that bound merely follows from the range of returns.
     """
 
     delta: float
     gain_at_least: float
     first_order_gain_at_most: float | None
     start_loss_at_most: float | None
-    updates: int
+    updates: int | None
     restart: str
     return_range: Interval
     objective: str = "reward"
+    start_gain_at_least: float | None = None
+    evidence: str = Evidence.label
+    first_order_sampled: bool = True
 
     def __str__(self) -> str:
-        noun, better, worse = (
-            ("cost", "lowered", "rose")
-            if self.objective == "cost"
-            else ("return", "raised", "fell")
-        )
-        claims = [
-            f"every update {better} the {noun} from the restart distribution, in all by at least "
-            + rounded(self.gain_at_least, down=True)
-            if self.updates
-            else "no update was made: the policy is the first policy"
-        ]
-        if self.start_loss_at_most is not None:
-            loss = rounded(self.start_loss_at_most, down=False)
-            claims.append(
-                f"the {noun} from the start distribution {worse} by less than {loss}, if at all"
-            )
-        if self.first_order_gain_at_most is not None:
-            slope = rounded(self.first_order_gain_at_most, down=False)
-            claims.append(
-                f"the first-order gain that is left (the steepest slope of the {noun} towards any "
-                f"other policy) is at most {slope}"
-            )
-        low, high = self.return_range
-        sure = decimal.Decimal(1) - decimal.Decimal(repr(self.delta))
-        return "\n".join(
-            [
-                f"With probability at least {sure}:",
-                *(f"  - {claim}" for claim in claims),
-                f"The restart distribution is {self.restart}.",
-                "This assumes that the simulator is true to the real system, that its states can "
-                f"be copied, and that every {noun} lies in [{low:.6g}, {high:.6g}].",
-            ]
-        )
+        return wording.describe_certificate(self)
+
+    def _to_dict(self) -> dict[str, Any]:
+        return plain(self) | {"statement": str(self)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -115,6 +94,9 @@ class Evaluation:
     terminal_states: tuple[Label, ...] | None = dataclasses.field(default=None, repr=False)
     schedule: np.ndarray | None = dataclasses.field(default=None, repr=False)
 
+    def __str__(self) -> str:
+        return wording.describe_evaluation(self)
+
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON types, as `--json` prints them."""
         return self._json_fields()
@@ -130,12 +112,13 @@ class Evaluation:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Result(Evaluation):
-    """The outcome of `solve`. The gains are over the first policy.
+    """The outcome of `solve`. The gains are over the first policy. `print` gives a report.
 
     Attributes:
         stop_reason: "converged", "stalled", "budget", "iterations" or "interrupted".
         simulator_steps: the steps charged to the budget. Evaluation is counted apart.
         certificate: None for a method that certifies nothing.
+        advice: if `cpi` accepted nothing, why, and what to try.
         settings: the seed, budget, discount and the method's options.
         error_bound, converged: from the exact method.
         distance_to_optimal: on a table, the exact J_D(π*) − J_D(π).
@@ -153,6 +136,7 @@ class Result(Evaluation):
     history: tuple[Update, ...] = dataclasses.field(repr=False)
     settings: dict[str, Any] = dataclasses.field(repr=False)
     warnings: tuple[str, ...] = ()
+    advice: str | None = None
     error_bound: float | None = None
     converged: bool | None = None
     distance_to_optimal: float | None = None
@@ -162,10 +146,40 @@ class Result(Evaluation):
 
     def to_dict(self) -> dict[str, Any]:
         fields = self._json_fields(omit=("policy", "occupancy"))
-        if self.certificate is None:
-            return fields | {"certificate": None}
-        fields["certificate"]["statement"] = str(self.certificate)
-        return fields
+        return fields | {"certificate": self.certificate and self.certificate._to_dict()}
+
+    def __str__(self) -> str:
+        return wording.describe_result(self)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """The outcome of `certify`. Gains are in J_μ, over the baseline. `print` gives a report.
+
+    Attributes:
+        verdict: "better" if the gain is shown to exceed `margin`, "worse" if it is shown to fall
+            short of it, and otherwise "undecided".
+        certificate: its `gain_at_least` holds whatever the verdict, together with `gain_at_most`.
+        gain: an estimate. It leans towards the verdict, since the test stops there.
+        pairs: how many pairs of episodes were run.
+        steps_needed: if undecided, about how many steps a verdict would take.
+    """
+
+    verdict: str
+    certificate: Certificate
+    margin: float
+    gain: float | None
+    gain_at_most: float
+    pairs: int
+    simulator_steps: int
+    steps_needed: float | None
+
+    def __str__(self) -> str:
+        return wording.describe_comparison(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as JSON types, as `--json` prints them."""
+        return plain(self) | {"certificate": self.certificate._to_dict()}
 
 
 def in_units(problem: MDP, value: Any) -> Any:
@@ -190,9 +204,3 @@ def plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist() if np.isfinite(value).all() else plain(value.tolist())
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def rounded(bound: float, *, down: bool, digits: int = 4) -> str:
-    """A bound for print, rounded to the side on which it stays true."""
-    context = decimal.Context(digits, decimal.ROUND_FLOOR if down else decimal.ROUND_CEILING)
-    return f"{float(context.create_decimal(repr(bound))):.{digits}g}"

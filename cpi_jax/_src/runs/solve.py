@@ -12,11 +12,10 @@ import numpy as np
 
 from cpi_jax._src.algorithms import driver
 from cpi_jax._src.algorithms.cpi import CPI
-from cpi_jax._src.algorithms.interface import Algorithm, Stop
+from cpi_jax._src.algorithms.interface import Algorithm, Stop, check_algorithm
 from cpi_jax._src.base.noise import key_of
 from cpi_jax._src.exact import solver
-from cpi_jax._src.policies.coerce import PolicyLike
-from cpi_jax._src.policies.policy import Policy
+from cpi_jax._src.policies.coerce import PolicyLike, as_problem
 from cpi_jax._src.problem.faults import raise_for_faults
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
@@ -25,6 +24,7 @@ from cpi_jax._src.runs.compiled import compiled, placed
 from cpi_jax._src.runs.diagnostics import diagnose, lacks_signal
 from cpi_jax._src.runs.evaluate import rough_return
 from cpi_jax._src.runs.exact import Exact, solve_exactly
+from cpi_jax._src.runs.migration import as_begun
 from cpi_jax._src.runs.report import result_of
 from cpi_jax._src.runs.result import Result
 
@@ -48,8 +48,8 @@ def solve(
 
     Args:
         algorithm: default `CPI()`.
-        budget: the most simulator steps. Default: 1e9 on a table, else 5e7; for the policy
-            gradients 1e8 and 1e7.
+        budget: the most simulator steps. Default: 1e9 on a table without features, else 5e7; for
+            the policy gradients 1e8 and 1e7.
         init: the first policy: a `Policy`, a function of the observation, or a states × actions
             table. Default: uniform.
         checkpoint: a file in which to keep the run's state. The same call then resumes from it,
@@ -59,32 +59,32 @@ def solve(
     algorithm, key = CPI() if algorithm is None else algorithm, key_of(seed)
     if isinstance(algorithm, Exact):
         return _warning_of(solve_exactly(problem, algorithm, init))
-    driver.check_algorithm(algorithm)
+    check_algorithm(algorithm)
+    problem = as_problem(problem)
     budget = algorithm.default_budget(problem) if budget is None else budget
-    first, limit = algorithm.checked_inputs(problem, init, budget)
-    problem = driver.stamped_for(problem, algorithm, first)
-    arguments = placed((problem, algorithm))
-    now = compiled(driver.begin)(*arguments, *placed((first, key, limit)))
-
-    returns: list[float] = []
-    kept = checkpoint and Checkpoint(checkpoint, problem, algorithm, first, seed, int(limit))
+    inputs = driver.inputs_of(problem, algorithm, init, budget)
+    kept = Checkpoint(checkpoint, inputs, seed) if checkpoint else None
     if kept:
-        now, returns = kept.restored(now)
+        inputs = inputs._replace(algorithm=as_begun(algorithm, problem, kept.begun_in))
+    arguments = placed(inputs)
+    now = compiled(driver.begin)(arguments, placed(key))
+    raise_for_faults(now.state.meter.faults)
+    now, returns = kept.restored(inputs, now) if kept else (now, [])
+
     with contextlib.suppress(KeyboardInterrupt):
         while Stop(int(now.stop)) == Stop.RUNNING:
-            after = jax.block_until_ready(compiled(driver.advance)(*arguments, now))
+            after, info = jax.block_until_ready(compiled(driver.advance)(arguments, now))
             raise_for_faults(after.state.meter.faults)
-            if int(after.updates) > len(returns):
-                returns.append(_latest_return(problem, after, key))
-            now = after
+            latest = [_latest_return(problem, after, key)] if info.updated else []
+            now, returns = after, returns[: int(after.updates) - len(latest)] + latest
             if kept and kept.is_due():
                 kept.write(now, returns)
             if progress is not None:
-                progress(int(now.simulator_steps), int(limit), int(now.updates))
+                progress(int(now.simulator_steps), int(inputs.budget), int(now.updates))
     if kept:
         kept.write(now, returns)
 
-    outcome = problem, algorithm, first, jax.device_get(now), returns, seed
+    outcome = inputs, jax.device_get(now), returns, seed
     with contextlib.suppress(KeyboardInterrupt):  # One Ctrl-C this late must not lose the run.
         return _warning_of(_full_result(*outcome))
     return _warning_of(_full_result(*outcome))
@@ -98,15 +98,8 @@ def _latest_return(problem: MDP, run: driver.Run, key: jax.Array) -> float:
     return own if math.isfinite(own) else rough_return(problem, run.policy, key)
 
 
-def _full_result(
-    problem: MDP,
-    algorithm: Algorithm,
-    first: Policy,
-    run: driver.Run,
-    returns: list[float],
-    seed: int,
-) -> Result:
-    result = result_of(problem, algorithm, first, run, returns, seed)
+def _full_result(inputs: driver.Inputs, run: driver.Run, returns: list[float], seed: int) -> Result:
+    result, problem, first = result_of(inputs, run, returns, seed), inputs.problem, inputs.first
     idle = not result.history and result.stop_reason != "interrupted"
     return dataclasses.replace(
         result,

@@ -18,7 +18,7 @@ from cpi_jax._src.formats.state_tables import write_policy, write_schedule
 from cpi_jax._src.runs.policy_codec import Decoder, Encoder
 from cpi_jax._src.runs.result import Certificate, Result, Update
 
-FORMAT, VERSION = "cpi-jax run", 1
+FORMAT, VERSION = "cpi-jax run", 2
 RECORD, ARRAYS, TABLE, CHECKPOINT = "run.json", "policy.npz", "policy.csv", "checkpoint.npz"
 MANIFEST = "manifest.json"  # What marks a folder as a sweep's.
 
@@ -103,9 +103,9 @@ def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
         raise InputError(f"{path} is damaged: {error}") from None
     if not isinstance(record, dict) or record.get("format") != kind:
         raise InputError(f"{path} is not a {noun} saved by cpi-jax.")
-    if record.get("version") != version:
+    if record.get("version") not in range(1, version + 1):
         raise InputError(
-            f"{path} has format version {record.get('version')!r}, and this cpi-jax reads version "
+            f"{path} has format version {record.get('version')!r}, and this cpi-jax reads up to "
             f"{version}. Upgrade cpi-jax."
         )
     return record

@@ -17,9 +17,8 @@ from cpi_jax._src.base.errors import InputError, check_choice, check_count, chec
 from cpi_jax._src.base.noise import MAX_TIME
 from cpi_jax._src.base.pytree import Pytree, Scalar, f32, i32, is_traced, select
 from cpi_jax._src.confidence import Evidence
-from cpi_jax._src.policies.coerce import PolicyLike, as_policy
+from cpi_jax._src.policies.coerce import PolicyLike, as_policy, as_problem
 from cpi_jax._src.policies.policy import Policy
-from cpi_jax._src.policies.stamp import by_stamp, stamped
 from cpi_jax._src.problem.faults import raise_for_faults
 from cpi_jax._src.problem.mdp import MDP, State
 from cpi_jax._src.problem.table import TabularMDP
@@ -114,9 +113,10 @@ def policy_advantage(
     delta: float = 0.05,
 ) -> Estimate:
     """𝔸 = E A_π(s, a), for s from d_{π,μ} and a from `other`, in units of the return."""
+    problem = as_problem(problem)
     policy, other = as_policy(problem, policy), as_policy(problem, other)
     problem.require_discounting()
-    problem, sizes = stamped(problem, policy, other), (check_samples(samples), check_delta(delta))
+    sizes = check_samples(samples), check_delta(delta)
     return checked(_policy_advantage(problem, policy, other, key, *sizes))
 
 
@@ -160,7 +160,6 @@ def estimate_mean(
     return jax.tree.map(lambda part: jnp.where(meter.faults == 0, part, jnp.nan), estimate), meter
 
 
-@by_stamp
 def estimate_returns(
     problem: MDP,
     policies: list[Policy],
@@ -208,11 +207,12 @@ def _of_returns(
     horizon: int | None,
     delta: float,
 ) -> Estimate:
+    problem = as_problem(problem)
     policies = [as_policy(problem, policy) for policy in policies]
     if check_choice("distribution", distribution, ["start", "restart"]) == "start":
         problem = problem.with_restart("start")
     rollouts, delta = check_samples(rollouts), check_delta(delta)
-    problem, horizon = stamped(problem, *policies), check_horizon(problem, horizon)
+    horizon = check_horizon(problem, horizon)
     return checked(_estimate_returns(problem, policies, key, rollouts, horizon, delta))
 
 
@@ -225,6 +225,7 @@ def _of_state(
     delta: float,
     centred: bool,
 ) -> Estimate:
+    problem = as_problem(problem)
     policy = as_policy(problem, policy)
     problem.require_discounting()
     if isinstance(problem, TabularMDP) and not is_traced(state):
@@ -234,12 +235,11 @@ def _of_state(
         state = jax.tree.map(lambda a, b: jnp.asarray(b, a.dtype).reshape(a.shape), like, state)
     except (TypeError, ValueError) as error:
         raise InputError(f"That is not a state of this problem: {error}") from None
-    problem, sizes = stamped(problem, policy), (check_samples(rollouts), check_delta(delta))
+    sizes = check_samples(rollouts), check_delta(delta)
     return checked(_action_values(problem, policy, state, key, *sizes, centred))
 
 
 @functools.partial(jax.jit, static_argnames="centred")
-@by_stamp
 def _action_values(
     problem: MDP,
     policy: Policy,
@@ -267,7 +267,6 @@ def _action_values(
 
 
 @jax.jit
-@by_stamp
 def _policy_advantage(
     problem: MDP, policy: Policy, other: Policy, key: jax.Array, samples: Any, delta: Scalar
 ) -> tuple[Estimate, Meter]:

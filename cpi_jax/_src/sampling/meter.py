@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.noise import split
 from cpi_jax._src.base.pytree import Pytree, i32
+from cpi_jax._src.problem.faults import Fault
 
 
 class Meter(Pytree):
@@ -45,6 +46,10 @@ class Meter(Pytree):
         """After at most 2³⁰ more steps."""
         spent = self.spent + Count(i32(0), i32(steps))
         return self._replace(spent=spent, faults=self.faults | faults)
+
+    def pardoned(self, fault: Fault = Fault.CANDIDATE) -> tuple[jax.Array, "Meter"]:
+        """Whether this fault was met, and the meter without it."""
+        return self.faults & fault.value != 0, self._replace(faults=self.faults & ~fault.value)
 
     def lend(self, key: jax.Array, steps: Any) -> "Meter":
         """A meter from zero with its own keys, for at most `steps` of those that remain."""

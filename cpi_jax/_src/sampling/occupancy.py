@@ -11,11 +11,11 @@ import scipy.stats
 
 from cpi_jax._src.base.count import LARGEST
 from cpi_jax._src.base.errors import InputError
+from cpi_jax._src.base.freeze import freeze
 from cpi_jax._src.base.pytree import Pytree, Scalar, f32, i32, is_traced, take
 from cpi_jax._src.confidence import Evidence
-from cpi_jax._src.policies.coerce import PolicyLike, as_policy
+from cpi_jax._src.policies.coerce import PolicyLike, as_policy, as_problem
 from cpi_jax._src.policies.policy import Policy
-from cpi_jax._src.policies.stamp import by_stamp, stamped
 from cpi_jax._src.problem.mdp import MDP, State
 from cpi_jax._src.problem.simulator import Problem
 from cpi_jax._src.problem.table import TabularMDP
@@ -41,7 +41,7 @@ class StateSample(Pytree):
         self, features: Callable[[State], Any], bounds: tuple[Any, Any], *, delta: float = 0.05
     ) -> Estimate:
         """E features(s), for features that always lie within `bounds`, a pair (low, high)."""
-        values, delta = f32(jax.vmap(features)(self.states)), check_delta(delta)
+        values, delta = f32(self._each("features", features)), check_delta(delta)
         low, high = f32(bounds[0]), f32(bounds[1])
         inside = ((values >= low) & (values <= high)).all()
         if not is_traced(inside) and not inside:
@@ -58,17 +58,21 @@ class StateSample(Pytree):
         self, feature: Callable[[State], Any], edges: Any, *, delta: float = 0.05
     ) -> Estimate:
         """The probability that a scalar feature falls in each bin between `edges`."""
-        counts, _ = np.histogram(jax.vmap(feature)(self.states), np.asarray(edges))
+        counts, _ = np.histogram(self._each("feature", feature), np.asarray(edges))
         return _proportions(counts, len(self.ended), check_delta(delta), self.error)
+
+    def _each(self, name: str, function: Callable[[State], Any]) -> Any:
+        return jax.vmap(freeze(name, function, take(self.states, 0)))(self.states)
 
 
 def states(
     problem: MDP, policy: PolicyLike, key: jax.Array, *, samples: int = 10_000
 ) -> StateSample:
     """A batch of states from d_{π,μ}. A new number of samples recompiles."""
+    problem = as_problem(problem)
     policy, samples = as_policy(problem, policy), check_samples(samples)
     problem.require_discounting()
-    return checked(_states(stamped(problem, policy), policy, key, samples))
+    return checked(_states(problem, policy, key, samples))
 
 
 def occupancy(
@@ -84,7 +88,7 @@ def occupancy(
         raise InputError("`occupancy` needs a table. For a simulator, use `estimate.states`.")
     policy, samples, delta = as_policy(table, policy), check_samples(samples), check_delta(delta)
     table.require_discounting()
-    counts = checked(_count_states(stamped(table, policy), policy, key, samples))
+    counts = checked(_count_states(table, policy, key, samples))
     return _proportions(np.asarray(counts), samples, delta, occupancy_error(table))
 
 
@@ -97,9 +101,9 @@ def visited_restarts(
     """
     if not isinstance(problem, Problem):
         raise InputError("For a table, use `with_distributions(restart=...)` instead.")
-    policy, samples = as_policy(problem, policy), check_samples(samples)
+    from_start = problem.frozen().with_restart("start")
+    policy, samples = as_policy(from_start, policy), check_samples(samples)
     problem.require_discounting()
-    from_start = stamped(problem, policy).with_restart("start")
     visited = checked(_states(from_start, policy, key, samples, True)).states
 
     def restart(key: jax.Array) -> State:
@@ -109,7 +113,6 @@ def visited_restarts(
 
 
 @functools.partial(jax.jit, static_argnames=("samples", "alive_only"))
-@by_stamp
 def _states(
     problem: MDP, policy: Policy, key: jax.Array, samples: int, alive_only: bool = False
 ) -> tuple[StateSample, Meter]:
@@ -137,7 +140,6 @@ def _states(
 
 
 @jax.jit
-@by_stamp
 def _count_states(
     table: TabularMDP, policy: Policy, key: jax.Array, samples: Any
 ) -> tuple[jax.Array, Meter]:

@@ -86,6 +86,11 @@ def horizon_for(problem: MDP, tail: Scalar) -> jax.Array:
     return i32(jnp.clip(jnp.ceil(jnp.log(tail) / jnp.log(f32(problem.discount))), 1, MAX_TIME))
 
 
+def horizon_after(problem: MDP, samples: jax.Array) -> jax.Array:
+    """No bound from n samples is narrower than about 10/n of the range; cut well below that."""
+    return horizon_for(problem, jnp.maximum(0.25 / f32(samples), 1e-7))
+
+
 def roll_out(
     problem: MDP,
     policies: Sequence[Policy],
@@ -97,6 +102,8 @@ def roll_out(
     each_action: bool = False,
     merge: bool = False,
     finite_horizon: Scalar | None = None,
+    undiscounted: jax.Array | bool = False,
+    trial: bool = False,
 ) -> tuple[Episodes, Meter]:
     """Run `count` independent samples, in a block of fixed size, and charge the meter.
 
@@ -105,11 +112,14 @@ def roll_out(
         launch: `(noise, indices) -> Launch`.
         merge: stop a sample once its branches are in one state, and so can no longer differ.
         finite_horizon: the problem itself ends after this many steps, so no tail is missing.
+        undiscounted: add up plain rewards. Of the returns, only `total` then means anything.
+        trial: the last policy is a candidate, so a fault of its own is `Fault.CANDIDATE`.
     """
     key, meter = meter.split()
     branches = problem.num_actions if each_action else len(policies)
     policies = [for_sampling(problem, policy) for policy in policies]
     samplers = [policy.sampler() for policy in policies]
+    discount = jnp.where(undiscounted, 1, f32(problem.discount))
 
     def begin(index: jax.Array) -> _Lanes:
         noise = Noise.of(key, index)
@@ -134,7 +144,7 @@ def roll_out(
         def step(carry: tuple[_Lanes, Any]) -> tuple[_Lanes, Any]:
             lanes, words = carry
             noise = Noise(lanes.seed, lanes.time, *words)
-            lanes = _advance(problem, samplers, lanes, noise, each_action, merge)
+            lanes = _advance(problem, samplers, lanes, noise, discount, each_action, merge)
             return lanes, Noise.at(lanes.seed, lanes.time)[2:]
 
         start = lanes, Noise.at(lanes.seed, lanes.time)[2:]
@@ -158,7 +168,13 @@ def roll_out(
     simple, checked = needs_only_gathers(problem, *policies), not isinstance(problem, TabularMDP)
     jobs = Jobs(begin, work, finish, simple)
     ends = run_jobs(jobs, count, block, _chunk_size(policies[0], simple, branches))
-    episodes, faults = _bracket(problem, ends, finite_horizon)
+    episodes, inside = _bracket(problem, ends, finite_horizon)
+    broken = jnp.isnan(ends.total).any(0)
+    blame = [Fault.ACTION] * (branches - 1) + [Fault.CANDIDATE if trial else Fault.ACTION]
+    faults = union(i32(broken) * i32(np.array(blame)))
+    faults |= i32(~(inside | undiscounted)) * Fault.RETURN.value
+    if ends.faults is not None:
+        faults |= union(ends.faults[:, 0])
     return episodes, meter.charged(ends.steps.sum(), faults)
 
 
@@ -167,6 +183,7 @@ def _advance(
     samplers: list[Sampler],
     lanes: _Lanes,
     noise: Noise,
+    discount: jax.Array,
     each_action: bool,
     merge: bool,
 ) -> _Lanes:
@@ -183,6 +200,11 @@ def _advance(
     outcome = jax.vmap(problem.transition)(spread, state, action.ravel())
     raised = jax.vmap(problem.faults)(view, action.ravel(), outcome[1])
     (successor, reward, terminated), raised = _unflat((outcome, raised), shape)
+    if raised is not None:
+        # As on a table, a bad action spoils its own branch's return, and ends that branch.
+        bad, raised = raised & Fault.ACTION.value != 0, raised & ~Fault.ACTION.value
+        reward = jnp.where(bad, jnp.nan, jnp.where(raised != 0, 0, reward))
+        terminated |= bad
 
     moving = lanes.live & lanes.running
     live, time = lanes.live & ~(moving & terminated), lanes.time + i32(lanes.running)
@@ -192,7 +214,7 @@ def _advance(
         total=lanes.total + jnp.where(moving, lanes.weight * reward, 0),
         running=lanes.running & _across(jnp.logical_or, live) & (time < lanes.horizon),
         time=time,
-        weight=jnp.where(lanes.running, lanes.weight * f32(problem.discount), lanes.weight),
+        weight=jnp.where(lanes.running, lanes.weight * discount, lanes.weight),
         steps=lanes.steps + _across(jnp.add, i32(moving)),
     )
     if raised is not None:
@@ -206,21 +228,19 @@ def _advance(
 def _bracket(
     problem: MDP, ends: _Ends, finite_horizon: Scalar | None
 ) -> tuple[Episodes, jax.Array]:
-    """Enclose each true return. It is a fault if one cannot be in the return range."""
+    """Enclose each true return, and say whether all could be in the return range."""
     (low, high), total = problem.return_bounds(finite_horizon), ends.total
     exposure = jnp.minimum(f32(ends.time), discounted_steps(problem.discount, finite_horizon))
     slack, weight = problem.slack(f32(exposure), finite_horizon), ends.live * ends.weight
     tail = weight if finite_horizon is None else 0
     lower, upper = total + tail * low - slack, total + tail * high + slack
     never_ran = ~ends.live & (total == 0)
-    faults = i32(~((lower <= high) & (upper >= low) | never_ran).all()) * Fault.RETURN.value
+    inside = ((lower <= high) & (upper >= low) | never_ran | jnp.isnan(total)).all()
     lower, upper = jnp.maximum(lower, low), jnp.minimum(upper, high)
     if ends.merged is not None:
         lower = jnp.where(ends.merged, total - slack, lower)
         upper = jnp.where(ends.merged, total + slack, upper)
-    if ends.faults is not None:
-        faults |= union(ends.faults[:, 0])
-    return Episodes(ends.state, ~ends.live, lower, upper, total, weight), faults
+    return Episodes(ends.state, ~ends.live, lower, upper, total, weight), inside
 
 
 def _merged(lanes: _Lanes) -> jax.Array:

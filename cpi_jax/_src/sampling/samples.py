@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from cpi_jax._src.base.noise import LENGTH, Noise, uniform
 from cpi_jax._src.base.pytree import Pytree, Scalar, f32, i32, take
-from cpi_jax._src.policies.policy import Policy
+from cpi_jax._src.policies.policy import Policy, checked_rows
 from cpi_jax._src.problem.faults import Fault
 from cpi_jax._src.problem.mdp import MDP, State
 from cpi_jax._src.sampling.meter import Meter
@@ -207,20 +207,21 @@ def sample_examples(
     The result has `observations`, `mask`, `advantages` and `valid`, each with 4,096 rows. A state
     where the episode has ended is not valid. Rollouts are cut at γᵗ = 0.01.
     """
+    problem = problem.frozen()
     states, meter = sample_states(problem, policy, meter, i32(samples))
     horizon = horizon_for(problem, EXAMPLE_TAIL)
     return examples_at(problem, policy, states, meter, i32(repeats), horizon)
 
 
+def weighed(problem: MDP, policy: Policy, states: States) -> jax.Array:
+    """`[block, actions]`: the policy, NaN where it is broken and 0 where the episode has ended."""
+    views, live = jax.vmap(problem.view)(states.state), states.valid & ~states.ended
+    return jnp.where(live[:, None], checked_rows(policy, views), 0)
+
+
 def probabilities_at(
     problem: MDP, policies: Sequence[Policy], states: States, meter: Meter
 ) -> tuple[jax.Array, Meter]:
-    """`[policies, block, actions]`: each policy in each state, and 0 where the episode has ended.
-
-    They are checked here, since a policy that is only weighed may never be rolled out.
-    """
-    views, live = jax.vmap(problem.view)(states.state), states.valid & ~states.ended
-    rows = jnp.stack([jax.vmap(policy.distribution)(views) for policy in policies])
-    rows = jnp.where(live[:, None], rows, 0)
-    sound = jnp.where(views.mask, rows >= 0, rows == 0).all()
-    return rows, meter.charged(0, i32(~sound) * Fault.ACTION.value)
+    """Each policy `weighed`. NaN is a fault, since a policy may be weighed and never rolled out."""
+    rows = jnp.stack([weighed(problem, policy, states) for policy in policies])
+    return rows, meter.charged(0, i32(jnp.isnan(rows).any()) * Fault.ACTION.value)

@@ -90,6 +90,11 @@ def sample_trajectories(
     moved, steps = as_one_kernel(walk) if needs_only_gathers(problem, policy) else walk()
     taken = Trajectories._make([*steps, steps[-1] | cuts])
     raised = jax.vmap(jax.vmap(lambda s, a, r: problem.faults(problem.view(s), a, r)))(*steps[:3])
-    faults = 0 if raised is None else union(jnp.where(index < lanes, raised, 0).ravel())
+    faults = 0 if raised is None else _first_faults(jnp.where(index < lanes, raised, 0))
     walkers = select(index < lanes, moved, walkers)
     return taken, lanes, walkers, meter.charged(lanes * length, faults)
+
+
+def _first_faults(raised: jax.Array) -> jax.Array:
+    """Of `[time, lanes]` flags, each lane's earliest. Later ones may only follow from those."""
+    return union(jnp.take_along_axis(raised, (raised != 0).argmax(0)[None], axis=0)[0])

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from cpi_jax._src.algorithms.driver import Inputs
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.noise import words_of
 from cpi_jax._src.base.pytree import take
@@ -14,7 +15,7 @@ from cpi_jax._src.sweeps import outcomes
 from cpi_jax._src.sweeps.outcomes import Outcome
 from cpi_jax._src.sweeps.plan import Group, Shape
 from cpi_jax._src.sweeps.program import Layout, program
-from cpi_jax._src.sweeps.sources import Inputs, Sources
+from cpi_jax._src.sweeps.sources import Sources
 from cpi_jax._src.sweeps.spec import RunSpec
 
 BATCH_SECONDS = 3.0  # About what a crash loses, unless a single run takes longer.

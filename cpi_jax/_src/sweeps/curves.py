@@ -9,7 +9,6 @@ from cpi_jax._src.base.noise import Noise
 from cpi_jax._src.base.pytree import f32, i32, select
 from cpi_jax._src.exact.analysis import DENSE_SIZE, analyse
 from cpi_jax._src.policies.policy import Policy
-from cpi_jax._src.policies.stamp import by_stamp
 from cpi_jax._src.policies.table import tabulate
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
@@ -29,7 +28,6 @@ class Point(NamedTuple):
     gain_error: jax.Array
 
 
-@by_stamp
 def measure(problem: MDP, policy: Policy, key: jax.Array, before: Any) -> tuple[Point, Any]:
     """The point for `policy`, and what to pass as `before` for the next. The first gets None."""
     if isinstance(problem, TabularMDP) and problem.num_states <= DENSE_SIZE:

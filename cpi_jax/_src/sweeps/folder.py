@@ -21,13 +21,14 @@ from cpi_jax._src.runs.storage import CHECKPOINT, MANIFEST, RECORD, read_record
 from cpi_jax._src.sweeps.outcomes import ROW, Outcome
 from cpi_jax._src.sweeps.spec import Spec, Task
 
-FORMAT, VERSION = "cpi-jax sweep", 1
+FORMAT, VERSION = "cpi-jax sweep", 2
 PLAN, RESULTS, CURVES, RUNS = "plan.json", "results.csv", "curves.csv", "runs"
 LEADING_AXES = "run_id", "method", *Task.__dataclass_fields__, "budget"
 MEASURES = (
     *("stop_reason", "simulator_steps", "start_return", "restart_return", "score", "start_gain"),
     *("restart_gain", "start_return_low", "start_return_high", "restart_return_low"),
-    *("restart_return_high", "gain_at_least", "first_order_gain_at_most", "updates"),
+    *("restart_return_high", "gain_at_least", "start_gain_at_least"),
+    *("first_order_gain_at_most", "updates"),
     *("losing_updates", "largest_loss", "objective", "error"),
 )
 CURVE_COLUMNS = (
@@ -97,7 +98,7 @@ def opened(
             "runs": [run.axes for run in spec.runs],
         }
         plan, manifest = _continuing(path, plan)
-        header = {"format": FORMAT, "version": VERSION}
+        header = {"format": FORMAT, "version": VERSION, "begun_in": begun_in(path)}
         manifest = header | {"spec": plan["spec"]} | _provenance(manifest, device)
         write_atomically(path / MANIFEST, json.dumps(manifest, indent=1).encode())
         write_atomically(path / PLAN, json.dumps(header | plan).encode())
@@ -106,6 +107,14 @@ def opened(
 
 def read_manifest(path: Path) -> dict[str, Any]:
     return read_record(path / MANIFEST, FORMAT, VERSION)
+
+
+def begun_in(directory: str | os.PathLike[str]) -> int:
+    """The format version in which this sweep began. Its later runs keep that version's defaults."""
+    if not (Path(directory) / PLAN).exists():
+        return VERSION
+    manifest = read_manifest(Path(directory))
+    return manifest.get("begun_in", manifest["version"])
 
 
 def _continuing(path: Path, plan: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from cpi_jax._src.algorithms.driver import Run
+from cpi_jax._src.algorithms.driver import Inputs, Run
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.exact import solver
 from cpi_jax._src.names.models import names_given
@@ -19,7 +19,7 @@ from cpi_jax._src.runs.report import result_of
 from cpi_jax._src.runs.result import Result, in_units, plain
 from cpi_jax._src.runs.storage import encoded
 from cpi_jax._src.sweeps.curves import Point
-from cpi_jax._src.sweeps.sources import TABLES_KEPT, Inputs, Sources
+from cpi_jax._src.sweeps.sources import TABLES_KEPT, Sources
 from cpi_jax._src.sweeps.spec import RunSpec
 
 ROW = "row.json"
@@ -39,7 +39,7 @@ def of_run(spec: RunSpec, inputs: Inputs, end: tuple[Run, Point]) -> Outcome:
             raise InputError("The policy's parameters became NaN or infinite.")
         raise_for_faults(run.state.meter.faults)
         returns = points.restart_return[1:]
-        result = result_of(problem, inputs.algorithm, inputs.first, run, returns, spec.seed)
+        result = result_of(inputs, run, returns, spec.seed)
         return _of_result(spec, problem, result, facts, points)
     except InputError as error:
         return of_failure(spec, error, simulator_steps=int(run.simulator_steps), **facts)
@@ -75,7 +75,7 @@ def _of_result(
     for name in ("start_return", "restart_return"):
         low, high = getattr(result, f"{name}_interval") or (None, None)
         row |= {name: getattr(result, name), f"{name}_low": low, f"{name}_high": high}
-    for name in ("gain_at_least", "first_order_gain_at_most"):
+    for name in ("gain_at_least", "start_gain_at_least", "first_order_gain_at_most"):
         row[name] = result.certificate and getattr(result.certificate, name)
 
     curve: dict[str, Any] = {}

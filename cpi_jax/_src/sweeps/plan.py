@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from cpi_jax._src.algorithms.driver import Inputs
 from cpi_jax._src.base.errors import InputError, check_count
 from cpi_jax._src.base.noise import key_of
 from cpi_jax._src.policies.coerce import is_plain_table
@@ -18,7 +19,7 @@ from cpi_jax._src.runs.identity import Digest
 from cpi_jax._src.sampling.samples import BLOCK
 from cpi_jax._src.sweeps import program
 from cpi_jax._src.sweeps.program import Layout
-from cpi_jax._src.sweeps.sources import Inputs, Sources
+from cpi_jax._src.sweeps.sources import Sources
 from cpi_jax._src.sweeps.spec import RunSpec, Spec, SpecLike, read_spec
 
 MEMORY_SHARE = 0.5
@@ -129,7 +130,6 @@ def _checked(run: RunSpec, sources: Sources) -> tuple[Any, Inputs | None]:
         require_table(sources.problem(run.task)[0], "The exact method")
         return None, None
     inputs = sources.inputs(run)
-    inputs.algorithm.checked_inputs(inputs.problem, inputs.first, inputs.budget)
     leaves, structure = jax.tree.flatten(inputs)
     return (structure, tuple((np.shape(x), np.asarray(x).dtype.kind) for x in leaves)), inputs
 

@@ -14,6 +14,7 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from cpi_jax._src.algorithms import driver
+from cpi_jax._src.algorithms.driver import Inputs
 from cpi_jax._src.algorithms.interface import Stop
 from cpi_jax._src.base.noise import split
 from cpi_jax._src.base.pytree import i32, select, take
@@ -22,7 +23,6 @@ from cpi_jax._src.runs.compiled import Program
 from cpi_jax._src.sampling.lanes import Jobs, run_jobs
 from cpi_jax._src.sampling.meter import Meter
 from cpi_jax._src.sweeps.curves import Point, measure
-from cpi_jax._src.sweeps.sources import Inputs
 
 AXIS = "cpi_jax_runs"
 
@@ -46,7 +46,8 @@ class Progress(NamedTuple):
     run: driver.Run
     curve: Point  # [1 + max_updates]
     measured: jax.Array
-    memory: Any
+    memory: Any  # What the last point left for the next, ...
+    first_memory: Any  # ... and what the first did.
 
     @property
     def going(self) -> jax.Array:
@@ -61,10 +62,11 @@ class _Places(NamedTuple):
 
 
 def begin(inputs: Inputs, key: jax.Array) -> Progress:
-    run = driver.begin(inputs.problem, inputs.algorithm, inputs.first, key, inputs.budget)
+    run = driver.begin(inputs, key)
     _, memory = jax.eval_shape(lambda: measure(inputs.problem, run.policy, key, None))
     curve = Point(*jnp.full((4, 1 + inputs.algorithm.max_updates), jnp.nan, jnp.float32))
-    return Progress(run, curve, i32(0), jax.tree.map(jnp.zeros_like, memory))
+    memory = jax.tree.map(jnp.zeros_like, memory)
+    return Progress(run, curve, i32(0), memory, memory)
 
 
 def advance(inputs: Inputs, key: jax.Array, now: Progress) -> Progress:
@@ -73,12 +75,17 @@ def advance(inputs: Inputs, key: jax.Array, now: Progress) -> Progress:
     def record(now: Progress) -> Progress:
         point, memory = measure(inputs.problem, now.run.policy, split(key)[0], now.memory)
         curve = jax.tree.map(lambda old, new: old.at[now.measured].set(new), now.curve, point)
-        return Progress(now.run, curve, now.measured + 1, memory)
+        first_memory = select(now.measured == 0, memory, now.first_memory)
+        return Progress(now.run, curve, now.measured + 1, memory, first_memory)
+
+    def step(now: Progress) -> Progress:
+        run, info = driver.advance(inputs, now.run)
+        anew = info.updated & info.replaces
+        measured, memory = select(anew, (i32(1), now.first_memory), (now.measured, now.memory))
+        return now._replace(run=run, measured=measured, memory=memory)
 
     now = jax.lax.cond(now.measured <= now.run.updates, record, lambda now: now, now)
-    step = functools.partial(driver.advance, inputs.problem, inputs.algorithm)
-    run = jax.lax.cond(now.run.stop == Stop.RUNNING, step, lambda run: run, now.run)
-    return now._replace(run=run)
+    return jax.lax.cond(now.run.stop == Stop.RUNNING, step, lambda now: now, now)
 
 
 def finish(now: Progress) -> tuple[driver.Run, Point]:

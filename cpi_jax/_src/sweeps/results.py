@@ -75,6 +75,8 @@ class Sweep:
                 keep_default_na=False,
                 na_values=[""],
             )
+            if name == RESULTS and self.manifest.get("begun_in", 1) == 1:
+                table["start_gain_at_least"] = table.get("start_gain_at_least", float("nan"))
             if missing := [column for column in needed if column not in table]:
                 raise ValueError(f"it has no column {missing[0]}")
         except (OSError, ValueError, OverflowError) as error:

@@ -2,11 +2,9 @@
 
 import functools
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from cpi_jax._src.algorithms.driver import stamped_for
-from cpi_jax._src.algorithms.interface import Algorithm
-from cpi_jax._src.base.count import Count
+from cpi_jax._src.algorithms.driver import Inputs, inputs_of
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.names.models import Model, named_model, with_starts
 from cpi_jax._src.names.policies import named_policy
@@ -14,39 +12,35 @@ from cpi_jax._src.policies.coerce import as_policy
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
+from cpi_jax._src.runs.checkpoint import VERSION
 from cpi_jax._src.runs.identity import Digest, digest_of, same_digest
+from cpi_jax._src.runs.migration import as_begun
 from cpi_jax._src.sweeps.spec import RunSpec, Task
 
 TABLES_KEPT = 4
 
 
-class Inputs(NamedTuple):
-    """What a run needs, apart from its seed."""
-
-    problem: MDP
-    algorithm: Algorithm
-    first: Policy
-    budget: Count
-
-
 class Sources:
-    def __init__(self, folder: Path | None, objects: dict[tuple[str, str], Any]) -> None:
-        self._folder, self._objects = folder, objects
-        # Building a simulator again would give new functions, and so a new compilation.
+    def __init__(
+        self, folder: Path | None, objects: dict[tuple[str, str], Any], begun_in: int = VERSION
+    ) -> None:
+        self._folder, self._objects, self._begun_in = folder, objects, begun_in
+        # Building a simulator again would compile its checks again.
         self._simulators: dict[tuple[str, int | None], Model] = {}
         self._digests: dict[Task, Digest] = {}
         self._model = functools.lru_cache(TABLES_KEPT)(self._build_model)
         self.problem = functools.lru_cache(TABLES_KEPT)(self._build_problem)
-        self._stamped = functools.lru_cache(TABLES_KEPT)(stamped_for)
+        self._inputs = functools.lru_cache(TABLES_KEPT)(inputs_of)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Sources, (self._folder, self._objects)
+        return Sources, (self._folder, self._objects, self._begun_in)
 
     def inputs(self, run: RunSpec) -> Inputs:
-        (problem, first), algorithm = self.problem(run.task), run.method.algorithm
-        problem = self._stamped(problem, algorithm, first)
-        budget = run.budget or algorithm.default_budget(problem)
-        return Inputs(problem, algorithm, first, Count.of(budget))
+        problem, first = self.problem(run.task)
+        algorithm = as_begun(run.method.algorithm, problem, self._begun_in)
+        return self._inputs(
+            problem, algorithm, first, run.budget or algorithm.default_budget(problem)
+        )
 
     def digest(self, task: Task) -> Digest:
         self.problem(task)
@@ -55,7 +49,7 @@ class Sources:
     def _build_problem(self, task: Task) -> tuple[MDP, Policy]:
         """The problem and the first policy."""
         problem = self._model(task.model, task.model_seed).at(task.discount)
-        problem = with_starts(problem, task.start, task.restart, self._folder)
+        problem = with_starts(problem, task.start, task.restart, self._folder).frozen()
         init = self._objects.get(("init", task.init or ""), task.init)
         if isinstance(init, str):
             init = named_policy(init, problem, folder=self._folder)

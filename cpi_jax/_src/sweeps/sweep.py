@@ -12,7 +12,7 @@ import jax
 
 from cpi_jax._src.sweeps.batches import run_here
 from cpi_jax._src.sweeps.cluster import connected, run_on
-from cpi_jax._src.sweeps.folder import Folder, opened
+from cpi_jax._src.sweeps.folder import Folder, begun_in, opened
 from cpi_jax._src.sweeps.outcomes import Outcome
 from cpi_jax._src.sweeps.plan import plan
 from cpi_jax._src.sweeps.results import Sweep
@@ -39,7 +39,7 @@ def sweep(
         progress: called after every run with the number done and the number in all.
     """
     checked = read_spec(spec)
-    sources = Sources(checked.folder, checked.objects)
+    sources = Sources(checked.folder, checked.objects, begun_in(out))
     groups, digests = plan(checked, sources, width)
     with contextlib.ExitStack() as stack:
         client = None if cluster is None else stack.enter_context(connected(cluster))

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from cpi_jax._src.base.purity import call_watched
 from cpi_jax._src.base.pytree import Pytree
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.problem.mdp import MDP
@@ -20,6 +21,11 @@ class Chooser(Pytree, abc.ABC):
     def init(self, problem: MDP, key: jax.Array) -> Any:
         """What the chooser remembers between rounds: any pytree of fixed shape."""
         return None
+
+    def first_memory(self, problem: MDP, policy: Policy, meter: Meter) -> tuple[Any, Meter]:
+        """`init`, for a chooser that needs the first policy or simulator steps to start."""
+        key, meter = meter.split()
+        return call_watched(self.init, problem, key), meter
 
     @abc.abstractmethod
     def choose(

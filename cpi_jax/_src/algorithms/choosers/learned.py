@@ -109,7 +109,7 @@ class Learned(Chooser, abc.ABC, kw_only=True):
     def choose(
         self, problem: MDP, policy: Policy, memory: Memory, meter: Meter, effort: jax.Array
     ) -> tuple[Policy, Memory, Meter]:
-        digest, replay = fingerprint(policy, problem.example_view()), memory.replay
+        digest, replay = fingerprint(policy), memory.replay
         unchanged = digest == memory.digest
         weights = jnp.where(unchanged, 1, f32(self.retention)) * replay.weights
         memory = memory._replace(

@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 
 from cpi_jax._src.algorithms.gradients.batches import Batch, exact_batch, sampled_batch
+from cpi_jax._src.algorithms.gradients.cloning import cloned, typical_views
 from cpi_jax._src.algorithms.interface import Algorithm, Info, Stop, stop_reason
-from cpi_jax._src.algorithms.training import SCALING_STATES, Critic, adam, descend
-from cpi_jax._src.base.count import Count
+from cpi_jax._src.algorithms.training import Critic, adam, descend
 from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.base.noise import split
 from cpi_jax._src.base.pytree import Scalar, f32, flatten, i32, static, take
-from cpi_jax._src.policies.coerce import is_plain_table, may_be_uniform
+from cpi_jax._src.policies.coerce import is_plain_table
+from cpi_jax._src.policies.function import UniformPolicy
 from cpi_jax._src.policies.networks import MLP, FunctionClass, Lookup, Params, Softmax
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.policies.table import TablePolicy, tabulate
-from cpi_jax._src.problem.mdp import MDP
+from cpi_jax._src.problem.mdp import MDP, View
 from cpi_jax._src.problem.table import TabularMDP, require_table
 from cpi_jax._src.sampling.meter import Meter
 from cpi_jax._src.sampling.trajectories import Walkers, sample_trajectories
@@ -26,9 +26,10 @@ from cpi_jax._src.sampling.trajectories import Walkers, sample_trajectories
 EXACT_ITERATIONS = 2000
 LEAST_PROBABILITY = 1e-3  # What a softmax over a table gives an action that the first policy lacks.
 CRITIC_BATCHES, RESCALING = 8, 0.1
+WARM_UP_BATCHES, WARM_UP_SHARE = 16, 0.05  # For the critic alone; at most that share of a budget.
 
 
-class Learner(NamedTuple):
+class Sampling(NamedTuple):
     """What sampled gradients need beside the actor."""
 
     critic: Critic
@@ -42,21 +43,24 @@ class GradientState(NamedTuple):
     stop: jax.Array
     actor: Softmax
     moments: Any
-    learner: Learner | None
+    learner: Sampling | None
     iterations: jax.Array
     estimated_return: jax.Array
+    warm_up: jax.Array  # The iterations in which only the critic learns.
 
 
 class ActorCritic(Algorithm, abc.ABC, kw_only=True):
     """Gradient ascent on J_μ over softmax policies. Nothing is certified.
 
     An entry of the history covers an equal share of the budget, and so many gradient steps.
-    Sampled runs anneal their step linearly to 0 over the budget.
+    Sampled runs anneal their step linearly to 0 over the budget. A network starts as a clone of
+    the first policy, and its critic learns alone at first. The budget pays for both.
 
     Attributes:
         network: default: one logit for each state and action on a table, else `MLP()`.
         trace_decay: λ of the advantage estimate. At 1 the critic is only a baseline.
         critic_rate: the critic's learning rate. Default: 0.03 on a table, else 0.003.
+        exploration: the share of random actions that a clone of the first policy starts with.
         lanes, length: a batch is `length` steps of each of `lanes` walkers.
         exact: use a table's exact advantages and occupancy, for `iterations` steps (default 2,000).
     """
@@ -64,6 +68,7 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
     network: FunctionClass | None = None
     trace_decay: Scalar = 0.95
     critic_rate: Scalar | None = None
+    exploration: Scalar = 0.1
     lanes: int = static(default=64)
     length: int = static(default=64)
     exact: bool = static(default=False)
@@ -76,6 +81,7 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
             raise InputError(f"network must be an MLP, Linear or Network, not {self.network!r}.")
         self._check_number("trace_decay", 0, 1)
         self._check_number("critic_rate", 0, ends="()")
+        self._check_number("exploration", 0, 1, "(]")
         self._check_count("lanes", CRITIC_BATCHES, 2**16)
         self._check_count("length", 1, 2**14)
         self._check_count("iterations")
@@ -103,37 +109,53 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
         return 10**8 if is_plain_table(problem) else 10**7
 
     def first_state(self, problem: MDP, policy: Policy, meter: Meter) -> GradientState:
-        key, state_key, actor_key, critic_key = split(meter.key, 4)
-        observations = problem.restart_views(state_key, SCALING_STATES).observation
-        actor, learner = self._first_actor(problem, policy, actor_key, observations), None
+        if self.exact:
+            views = require_table(problem, "The exact mode").every_view()
+        elif self.network is None and is_plain_table(problem):
+            views = problem.restart_views(meter.key, 1)  # A table of logits needs no scaling.
+        else:
+            views, meter = typical_views(problem, policy, meter)
+        actor, meter = self._first_actor(problem, policy, views, meter)
+        learner, warm_up = None, i32(0)
         if not self.exact:
-            critic = Critic.beside(actor.network, critic_key, observations)
-            learner = Learner(critic, adam().init(critic.params), Walkers.of(problem, self.lanes))
+            key, meter = meter.split()
+            critic = Critic.beside(actor.network, key, views.observation)
+            learner = Sampling(critic, adam().init(critic.params), Walkers.of(problem, self.lanes))
+            if not isinstance(policy, UniformPolicy) and not isinstance(actor.network, Lookup):
+                affordable = WARM_UP_SHARE * meter.left / (self.lanes * self.length)
+                warm_up = i32(jnp.minimum(affordable, WARM_UP_BATCHES))
         return GradientState(
             policy=_acting(problem, actor),
-            meter=meter._replace(key=key),
+            meter=meter,
             stop=i32(Stop.RUNNING),
             actor=actor,
             moments=self.first_moments(actor.params),
             learner=learner,
             iterations=i32(0),
             estimated_return=f32(jnp.nan),
+            warm_up=warm_up,
         )
 
     def step(self, problem: MDP, state: GradientState) -> tuple[GradientState, Info]:
-        batches = jnp.ceil(state.meter.limit.rounded() / (self.lanes * self.length))
+        problem = problem.frozen()
         planned = EXACT_ITERATIONS if self.iterations is None else self.iterations
+        batches = jnp.ceil(state.meter.limit.rounded() / (self.lanes * self.length))
         total = i32(planned if self.exact else jnp.minimum(batches, 2.0**30))
-        until = jnp.minimum(state.iterations - (-total // self.max_updates), total)
+        until = state.iterations - (-total // self.max_updates)
+
+        def able(now: GradientState) -> jax.Array:
+            if self.exact:
+                return now.iterations < total
+            return now.meter.affordable(1, self.length) > 0
 
         def going(now: GradientState) -> jax.Array:
-            able = self.exact | (now.meter.affordable(1, self.length) > 0)
-            return (state.stop == Stop.RUNNING) & able & (now.iterations < until)
+            return (state.stop == Stop.RUNNING) & able(now) & (now.iterations < until)
 
         def iterate(now: GradientState) -> GradientState:
-            annealing = f32(1 if self.exact else 1 - now.iterations / total)
+            annealing = f32(1) if self.exact else now.meter.left / now.meter.limit.rounded()
             batch, now = self.next_batch(problem, now, annealing)
             key, meter = now.meter.split()
+            annealing *= now.iterations >= now.warm_up
             params, moments = self.improve(problem, now.actor, now.moments, batch, key, annealing)
             actor = now.actor._replace(params=params)
             return now._replace(
@@ -145,11 +167,10 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
             )
 
         after = jax.lax.while_loop(going, iterate, state)
-        updated = after.iterations > state.iterations
-        spent = (after.iterations >= total) | ~updated
         stop = stop_reason(
-            state.stop, after.meter, {Stop.ITERATIONS if self.exact else Stop.BUDGET: spent}
+            state.stop, after.meter, {Stop.ITERATIONS if self.exact else Stop.BUDGET: ~able(after)}
         )
+        updated = after.iterations > state.iterations
         return after._replace(stop=stop), Info(updated, estimated_return=after.estimated_return)
 
     def next_batch(
@@ -175,7 +196,7 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
         parts = take(data, jnp.arange(size * CRITIC_BATCHES).reshape(size, CRITIC_BATCHES).T)
         loss = functools.partial(critic.loss, problem)
         params, moments = descend(adam(), loss, critic.params, moments, parts, rate)
-        learner = Learner(critic._replace(params=params), moments, walkers)
+        learner = Sampling(critic._replace(params=params), moments, walkers)
         value = self._estimated_return(state, taken.reward, taken.last, lanes)
         return batch, state._replace(meter=meter, learner=learner, estimated_return=value)
 
@@ -189,26 +210,21 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
         return f32(jnp.where(state.iterations == 0, recent, smoothed))
 
     def _first_actor(
-        self, problem: MDP, policy: Policy, key: jax.Array, observations: Any
-    ) -> Softmax:
+        self, problem: MDP, policy: Policy, views: View, meter: Meter
+    ) -> tuple[Softmax, Meter]:
         actions = problem.num_actions
         if isinstance(policy, TablePolicy) and is_plain_table(problem) and self.network is None:
             rows = f32(policy.table)
             logits = jnp.log(jnp.where(rows > 0, rows, LEAST_PROBABILITY))
-            return Softmax(Lookup(len(rows)), logits, actions)
+            return Softmax(Lookup(len(rows)), logits, actions), meter
         if isinstance(policy, Softmax) and self.network is None:
-            return policy
-        network = self.network or MLP()
-        return Softmax(network, network.initial_params(key, observations, actions), actions)
-
-    def preflight(self, problem: MDP, policy: Policy, budget: Count) -> None:
-        if self.network is None and (is_plain_table(problem) or isinstance(policy, Softmax)):
-            return
-        if not may_be_uniform(problem, policy):
-            raise InputError(
-                f"{self.name} cannot hold that first policy in its network. It can start from the "
-                "uniform policy, from its own earlier result, or from any policy on a table."
-            )
+            return policy._replace(greedy=None), meter
+        network, (key, meter) = self.network or MLP(), meter.split()
+        actor = Softmax(network, network.initial_params(key, views.observation, actions), actions)
+        actor = actor.frozen(problem.example_view())
+        if isinstance(policy, UniformPolicy):
+            return actor, meter
+        return cloned(actor, policy, views, self.exploration, meter)
 
 
 def _acting(problem: MDP, actor: Softmax) -> Policy:

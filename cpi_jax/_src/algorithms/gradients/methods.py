@@ -156,6 +156,7 @@ class PPO(ActorCritic, kw_only=True):
         learning_rate: default: 0.01 on a table, else 0.001.
         clip: how far the probability ratio may move from 1.
         entropy: the weight of the entropy bonus.
+        early_entropy: more of that weight, which fades out by four fifths of the budget.
         epochs, minibatches: the passes over each batch, and the parts that it is cut into.
     """
 
@@ -163,6 +164,7 @@ class PPO(ActorCritic, kw_only=True):
     learning_rate: Scalar | None = None
     clip: Scalar = 0.2
     entropy: Scalar = 0.01
+    early_entropy: Scalar = 0.0
     epochs: int = static(default=4)
     minibatches: int = static(default=4)
     exact: bool = static(default=False, init=False)
@@ -173,6 +175,7 @@ class PPO(ActorCritic, kw_only=True):
         self._check_number("learning_rate", 0, ends="()")
         self._check_number("clip", 0, ends="()")
         self._check_number("entropy", 0)
+        self._check_number("early_entropy", 0)
         self._check_count("epochs")
         self._check_count("minibatches", 1, self.lanes)
 
@@ -189,6 +192,7 @@ class PPO(ActorCritic, kw_only=True):
         batch = batch._replace(advantage=batch.advantage / batch.spread())
 
         before = batch.taken(batch.log_probabilities(actor))
+        bonus = self.entropy + self.early_entropy * jnp.maximum((annealing - 0.2) / 0.8, 0) ** 2
 
         def loss(params: Params, rows: jax.Array) -> jax.Array:
             part = batch.rows(rows)
@@ -196,7 +200,7 @@ class PPO(ActorCritic, kw_only=True):
             ratio = jnp.exp(part.taken(every) - before[rows])
             clipped = jnp.clip(ratio, 1 - self.clip, 1 + self.clip)
             gain = jnp.minimum(ratio * part.advantage, clipped * part.advantage)
-            return -part.mean(gain) - self.entropy * part.entropy(every)
+            return -part.mean(gain) - bonus * part.entropy(every)
 
         # Shuffling whole lanes is as random as shuffling steps, and far cheaper.
         lanes = jax.random.permutation(

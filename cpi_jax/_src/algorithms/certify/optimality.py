@@ -10,23 +10,22 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from cpi_jax._src.algorithms.gain_test import block_size, horizon_after
-from cpi_jax._src.algorithms.ledger import Ledger
-from cpi_jax._src.base.pytree import Scalar, f32, i32, repeat_while
+from cpi_jax._src import theory
+from cpi_jax._src.algorithms.certify.ledger import Ledger
+from cpi_jax._src.algorithms.certify.steering import MAX_REPEATS, Plan, more_states, next_attempt
+from cpi_jax._src.base.pytree import f32, i32, repeat_while
 from cpi_jax._src.confidence import Evidence
 from cpi_jax._src.policies.policy import Policy
-from cpi_jax._src.problem.mdp import MDP
+from cpi_jax._src.problem.mdp import MDP, ROUNDING
 from cpi_jax._src.sampling.meter import Meter
+from cpi_jax._src.sampling.rollouts import horizon_after
 from cpi_jax._src.sampling.samples import (
     occupancy_error,
     probabilities_at,
     sample_action_values,
     sample_states,
+    weighed,
 )
-
-FIRST_BLOCK = 32
-MAX_REPEATS = 2**14
-HEADROOM = 0.65  # Above this share of the target, doubling m is cheaper than more states.
 
 
 class Advantages(NamedTuple):
@@ -34,24 +33,6 @@ class Advantages(NamedTuple):
 
     best_at_most: jax.Array
     greedy_at_least: jax.Array
-
-
-class Plan(NamedTuple):
-    """What to aim for, and with how many steps.
-
-    Attributes:
-        target: stop once OPT is shown to be below this.
-        greedy_target: otherwise try to show that 𝔸 is above this; ∞ for no such attempt.
-        search_steps: steps for trying values of m.
-        steps: steps for a test that is on course.
-        exhaustive: get the best bound that `steps` allow, even if it will miss the target.
-    """
-
-    target: Scalar
-    greedy_target: Scalar
-    search_steps: jax.Array
-    steps: jax.Array
-    exhaustive: jax.Array
 
 
 class _Attempt(NamedTuple):
@@ -85,11 +66,9 @@ def bound_advantages(
 
         def add_block(now: _Attempt, active: jax.Array) -> _Attempt:
             seen, used = now.evidence.count, (now.meter.spent - before).rounded()
-            left = jnp.minimum(plan.steps - earlier - used, now.meter.left)
-            affordable = jnp.where(seen > 0, 0.8 * left * seen / jnp.maximum(used, 1), block)
-            count = jnp.minimum(block_size(seen, FIRST_BLOCK, block), affordable) * active
+            count = more_states(plan, seen, earlier, used, now.meter.left, block) * active
             lower, upper, valid, meter = _sample(
-                problem, policy, greedy, now.meter, i32(count), repeats, seen, block
+                problem, policy, greedy, now.meter, count, repeats, seen, block
             )
             evidence = now.evidence.add(lower, upper, valid)
             lows, highs = evidence.bounds(deltas)
@@ -98,7 +77,7 @@ def bound_advantages(
                 jnp.maximum(now.found.greedy_at_least, lows[1] - bias),
             )
             used = (meter.spent - before).rounded()
-            going, retry = _steer(plan, evidence, found, deltas, earlier, used, meter.left)
+            going, retry = next_attempt(plan, evidence, found, deltas, earlier, used, meter.left)
             retry &= repeats < MAX_REPEATS
             return _Attempt(going & ~retry & valid.any(), retry, evidence, found, meter)
 
@@ -125,38 +104,15 @@ def _sample(
     states, meter = sample_states(problem, policy, meter, count, block=block)
     horizon = horizon_after(problem, 4 * (seen + count))
     values, meter = sample_action_values(problem, policy, states, meter, repeats, horizon)
-    (current, proposed), meter = probabilities_at(problem, [policy, greedy], states, meter)
+    (current,), meter = probabilities_at(problem, [policy], states, meter)
+    proposed = weighed(problem, greedy, states)  # If it is broken, so is only its own bound.
     best = [end.max(-1) for end in values.advantages(current)]
     own = values.contrast(proposed - current)
     return jnp.stack([best[0], own[0]]), jnp.stack([best[1], own[1]]), values.valid, meter
 
 
-def _steer(
-    plan: Plan,
-    evidence: Evidence,
-    found: Advantages,
-    deltas: jax.Array,
-    earlier: jax.Array,
-    used: jax.Array,
-    left: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    """Whether to go on with this m, and whether to start again with twice as many rollouts."""
-    steps = jnp.minimum(plan.steps - earlier, used + left)
-    reach = evidence.count * steps / jnp.maximum(used, 1)
-    (_, greedy), (best, _) = evidence.means
-    best_error, greedy_error = evidence.standard_error
-    best_margin = evidence.margins(deltas, reach)[1, 0]
-    greedy_margin = evidence.margins(deltas, reach * plan.search_steps / steps)[0, 1]
-
-    settled = found.best_at_most < plan.target
-    on_course = best - best_error + best_margin < plan.target
-    noisy = best - best_error > jnp.where(plan.exhaustive, 4 * best_margin, HEADROOM * plan.target)
-    # If even the chooser's policy has an advantage beyond the target, no m will do.
-    beaten = (found.greedy_at_least >= plan.target) & ~plan.exhaustive
-    greedy_due = (found.greedy_at_least < plan.greedy_target) & (used < plan.search_steps)
-    greedy_due &= greedy - greedy_error - greedy_margin > plan.greedy_target
-    next_try = 2 * FIRST_BLOCK * used / jnp.maximum(evidence.count, 1)
-    can_retry = (earlier + used + next_try < plan.search_steps) & (evidence.count > 0)
-    retry = noisy & can_retry & ~(settled | beaten | greedy_due)
-    going = (on_course | greedy_due | plan.exhaustive) & (used < 0.95 * steps) & ~settled
-    return going, retry
+def conservative_step(problem: MDP, advantage: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Corollary 4.2's α and its gain, less what storing the mixture in float32 could lose."""
+    width, discount = problem.return_width(), f32(problem.discount)
+    gain = theory.conservative_gain(advantage, width) - ROUNDING * width / (1 - discount)
+    return theory.conservative_alpha(advantage, width, discount), gain

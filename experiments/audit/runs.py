@@ -1,0 +1,148 @@
+"""One audited run of each kind. It is false if any of its claims is, at any time."""
+
+import contextlib
+from typing import NamedTuple
+from unittest import mock
+
+import jax
+import numpy as np
+
+import cpi_jax
+from cpi_jax._src import confidence
+from cpi_jax._src.algorithms.choosers.learner import default_learner
+from cpi_jax._src.base.count import Count
+from cpi_jax._src.runs import certify
+from cpi_jax._src.runs.compiled import Program
+from cpi_jax.choosers import Learner
+from experiments.audit.models import as_simulator, model, truth
+from experiments.audit.proposers import FATES, Careless, Lottery, Scripted, script
+
+ROUNDING = 1e-9  # Of an exact value.
+
+
+class Findings(NamedTuple):
+    runs: int = 1
+    false_runs: int = 0
+    updates: int = 0
+    compressions: int = 0  # Updates that had to make room in a full mixture.
+    converged: int = 0
+    replaced: int = 0  # Runs whose closing test took a challenger.
+    rejected: int = 0  # Proposals that were broken.
+
+
+def total(findings):
+    return Findings(*np.array(list(findings), int).sum(0).tolist())
+
+
+def careless(table, first, seed, **chooser):
+    """Half of the runs have a tolerance that they can reach."""
+    scale = float(table.return_width()) / (1 - table.discount)
+    return {"tolerance": scale * (0.01 if seed % 2 else 1e-4)} | (
+        chooser or {"chooser": Careless()}
+    )
+
+
+def scripted(table, first, seed):
+    return {"chooser": Learner(Scripted(script(FATES[seed % len(FATES)], table, first, seed)))}
+
+
+def ppo(table, first, seed):
+    """The default, and as often at a rate at which it collapses or overflows."""
+    usual = default_learner(Count.of(KINDS["ppo"].budget)).algorithm
+    rate = np.float32([usual.learning_rate, 0.5, usual.learning_rate, 1e30][seed % 4])
+    return {"chooser": Learner(usual._replace(learning_rate=rate))}
+
+
+class Kind(NamedTuple):
+    options: object
+    budget: float
+    simulated: bool = True
+    largest_alpha: float = 1.0
+
+
+KINDS = {
+    "table": Kind(careless, 5e6, simulated=False),
+    # A full step would empty the mixture again.
+    "mixture": Kind(lambda *x: careless(*x, chooser=Lottery(), capacity=3), 2e6, largest_alpha=0.5),
+    "scripted": Kind(scripted, 1e6),
+    "ppo": Kind(ppo, 2e5),
+}
+
+
+def sample_mean(broken):
+    """The positive control: bounds with no margin at all."""
+    bare = mock.patch.object(confidence, "_boundary", lambda penalties, _: 0 * penalties[..., 0])
+    return bare if broken else contextlib.nullcontext()
+
+
+def auditor(name, *, broken=False):
+    """A function that gives the `Findings` of one run. It compiles as `solve` does, and once."""
+    if name == "certify":
+        return _certify_auditor(broken)
+    kind = KINDS[name]
+    seen_as = as_simulator if kind.simulated else lambda table: table
+    ladder = mock.patch("cpi_jax._src.algorithms.certify.gain.LARGEST_ALPHA", kind.largest_alpha)
+
+    @jax.jit
+    def init(cpi, table, key, first):
+        return cpi.init(seen_as(table), key, budget=kind.budget, init=first)
+
+    def traced_step(cpi, table, state):
+        with ladder, sample_mean(broken):
+            state, info = cpi.step(seen_as(table), state)
+        return state, info, cpi.claims(state)
+
+    step = Program(traced_step, "audit")
+
+    def one_run(family, seed, delta):
+        table, first = model(family, seed)
+        cpi = cpi_jax.CPI(delta=delta, block_size=1024, **kind.options(table, first, seed))
+        state = init(cpi, table, jax.random.key(seed), first)
+        original = current = truth(table, state.policy)
+        false, compressions, replaced = False, 0, False
+        while state.stop == cpi_jax.Stop.RUNNING:
+            had_room, (state, info, claims) = state.policy.has_room(), step(cpi, table, state)
+            if info.updated:
+                previous, current = (
+                    original if info.replaces else current,
+                    truth(table, state.policy),
+                )
+                false |= not 0 < info.gain_at_least <= current[0] - previous[0]
+                compressions, replaced = compressions + (not had_room), info.replaces
+            gain, start_gain, _ = current - original
+            false |= not claims.gain_at_least <= gain
+            false |= not claims.start_gain_at_least <= start_gain + ROUNDING
+            false |= not current[2] <= claims.first_order_gain_at_most + 1e-12
+        converged = state.stop == cpi_jax.Stop.CONVERGED
+        false |= converged and current[2] >= cpi.tolerance
+        rejected = state.record.spending.faults
+        return Findings(1, false, state.updates, compressions, converged, replaced, rejected)
+
+    return one_run
+
+
+def _certify_auditor(broken):
+    """A verdict counts as an update."""
+    test = certify._test
+
+    def traced_test(table, *arguments):
+        with sample_mean(broken):
+            return test(as_simulator(table), *arguments)
+
+    program = Program(traced_test, "certify")
+
+    def one_run(family, seed, delta):
+        table, first = model(family, seed)
+        fate = ("drifts", "gambles")[seed % 2]
+        candidate, baseline = script(fate, table, first, seed)[-1], (first + table.mask) / 2
+        baseline /= baseline.sum(1, keepdims=True)
+        with mock.patch.object(certify, "compiled", return_value=program):
+            found = cpi_jax.certify(
+                table, candidate, baseline=baseline, budget=3e5, delta=delta, seed=seed
+            )
+        gain = cpi_jax.evaluate(table, candidate, baseline=baseline).restart_gain
+        false = not found.certificate.gain_at_least <= gain <= found.gain_at_most
+        false |= {"better": gain <= 0, "worse": gain >= 0, "undecided": False}[found.verdict]
+        return Findings(1, false, found.verdict != "undecided")
+
+    return one_run

@@ -1,0 +1,204 @@
+"""Learners behind the gate, the closing test and the report. Most tests share one compilation."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import cpi_jax
+from cpi_jax import CPI, InputError, Stop, exact, methods
+from cpi_jax.choosers import Learner
+from experiments.audit.proposers import STAGES, Place
+from tests.support import on_walk_table, restart_return, walk, walk_table
+
+TABLE = walk_table().with_distributions(restart=[1, 1, 1, 1, 1, 0])
+PROBLEM = walk(observe=lambda state: state["position"])
+
+
+def chance(right, position):
+    return jnp.stack([1 - right[position], right[position]])
+
+
+def going_right(share):
+    return cpi_jax.FunctionPolicy(chance, 2, jnp.broadcast_to(jnp.float32(share), 6))
+
+
+class Script(methods.Algorithm):
+    """Its chance of going right is each of `shares` in turn."""
+
+    shares: jax.Array
+
+    def first_state(self, problem, policy, meter):
+        return Place(going_right(self.shares[0]), meter, jnp.int32(0))
+
+    def step(self, problem, state):
+        meter = state.meter.charged(state.meter.affordable(1000, 1))
+        stage = (STAGES * (meter.spent.rounded() / meter.limit.rounded() - 0.05)).astype(int)
+        stop = methods.stop_reason(state.stop, meter, {Stop.BUDGET: meter.left == 0})
+        return Place(going_right(self.shares[stage]), meter, stop), methods.Info(jnp.array(True))
+
+
+def solve(*shares, first=0.5, budget=2e6, **options):
+    """The last share lasts to the end."""
+    stages = [np.broadcast_to(share, 6) for share in shares + shares[-1:] * STAGES]
+    algorithm = CPI(chooser=Learner(Script(np.float32(stages[:STAGES]))))
+    return cpi_jax.solve(PROBLEM, algorithm, init=going_right(first), budget=budget, **options)
+
+
+def rows(policy):
+    return np.array([policy.probabilities(position) for position in range(6)])
+
+
+def true_gains(policy, first=0.5):
+    gains = exact.values(TABLE, rows(policy)) - exact.values(TABLE, rows(going_right(first)))
+    return gains[:5].mean(), gains[0]
+
+
+def test_the_closing_test_proves_most_of_the_gain_from_both_distributions():
+    result = solve(0.8, 0.85, 0.9, 0.93, 0.95, 0.97, 0.99, 1.0)
+    certificate, (gain, start_gain) = result.certificate, true_gains(result.policy)
+    assert (rows(result.policy)[:, 1] == 1).all()
+    assert result.simulator_steps <= 2e6
+    assert 0.85 * gain < result.history[0].gain_at_least <= certificate.gain_at_least <= gain
+    assert 0.85 * start_gain < certificate.start_gain_at_least <= start_gain
+    # The challenger was compared with the first policy directly, so that is the only step listed.
+    assert (len(result.history), certificate.updates) == (1, 1)
+    assert result.restart_gain_interval[0] == certificate.gain_at_least
+    assert result.start_gain_interval[0] == certificate.start_gain_at_least
+
+    text = " ".join(str(result).split())
+    before = float(text.split("from restarts")[1].split()[0])
+    assert before == pytest.approx(restart_return(TABLE, None), abs=0.01)
+    assert "% of the estimated gain" in text
+    assert "first-order" not in text
+    assert certificate.first_order_gain_at_most >= 10.5 / 0.1
+    assert result.to_dict()["certificate"]["evidence"] == "finite-sample"
+
+
+@pytest.mark.parametrize("fate", [0.0, np.nan, 2.0, [1, 1, 1, 1, np.nan, 1]], ids=str)
+def test_a_learner_that_fails_never_costs_what_it_had_found(fate):
+    result = solve(0.9, 0.9, fate)
+    assert (rows(result.policy)[:5, 1] >= np.float32(0.9)).all()
+    assert 0.8 < result.certificate.gain_at_least / true_gains(result.policy)[0] <= 1
+
+
+def test_a_proposal_that_breaks_only_beyond_the_restarts_is_rejected_in_its_test():
+    options = {"observe": PROBLEM.observe, "restart": lambda key: {"position": 0}, "start": None}
+    chooser = Learner(Script(np.float32([[1, 1, 1, np.nan, 1, 1]] * STAGES)))
+    result = cpi_jax.solve(walk(**options), CPI(chooser=chooser), budget=1e6)
+    assert not result.history
+    assert "rejected for NaN or an action that is not allowed: 8" in result.advice
+
+
+def test_a_fault_of_the_first_policy_still_voids_the_run():
+    with pytest.raises(InputError, match="NaN"):
+        solve(0.9, first=np.array([0.5, 0.5, 0.5, np.nan, 0.5, 0.5]))
+
+
+def test_when_nothing_is_accepted_the_report_says_what_it_would_take():
+    result = solve(1.0, first=0.998, budget=3e5)
+    assert (result.history, result.restart_gain, result.restart_gain_interval) == ((), 0, (0, 0))
+    assert result.certificate.start_gain_at_least == 0
+    needed = float(result.advice.split("would need about ")[1].split()[0])
+    assert result.advice in " ".join(str(result).split())
+    assert solve(1.0, first=0.998, budget=round(20 * needed)).history
+    assert "no number of steps" in solve(0.2, first=0.9).advice
+
+
+def test_an_interrupted_learner_keeps_a_certified_policy_and_resumes(tmp_path):
+    def interrupt(steps, budget, updates):
+        if updates:
+            raise KeyboardInterrupt
+
+    shares, kept = (0.9, 0.95, 1.0), tmp_path / "kept.npz"
+    cut = solve(*shares, checkpoint=kept, progress=interrupt)
+    assert cut.stop_reason == "interrupted"
+    assert 0 < cut.certificate.gain_at_least <= true_gains(cut.policy)[0]
+    assert solve(*shares, checkpoint=kept).to_dict() == solve(*shares).to_dict()
+
+
+def test_a_challenger_must_keep_the_start_margin():
+    # Action 1 gains 1 in state 1, and loses 1 in the start state 0. Restarts are mostly in 1.
+    options = {"discount": 0.5, "start": [1, 0], "restart": [1, 9]}
+    table = cpi_jax.tabular([0, 0, 1, 1], [0, 1, 0, 1], 0, 1.0, [1, 0, 0, 1], True, **options)
+    algorithm = CPI(chooser=Learner(Script(jnp.ones(STAGES))), start_margin=0.3)
+    found = cpi_jax.run(table, algorithm, jax.random.key(0), budget=1e6, init=[[1, 0]] * 2)
+    loss = 1 - exact.values(table, found.policy)[0]
+    assert 0 <= loss <= -found.certificate.start_gain_at_least < 0.3
+    assert found.certificate.gain_at_least <= 0.8 * loss  # That is the true gain from μ.
+
+
+def test_a_sweeps_curve_follows_the_history_when_it_is_replaced(tmp_path):
+    shares = np.float32([[share] * 6 for share in np.linspace(0.8, 1, STAGES)])
+    spec = {"model": {"walk": PROBLEM}, "restart": "uniform", "budget": 2e6}
+    sweep = cpi_jax.sweep(
+        spec | {"methods": {"cpi": {"chooser": Learner(Script(shares))}}}, tmp_path
+    )
+    (row,), curve = sweep.results.itertuples(), sweep.curves
+    assert curve["update"].tolist() == [0, 1]
+    assert curve["gain"][1] == pytest.approx(np.diff(curve["restart_return"])[0], abs=1e-5)
+    assert curve["gain"][1] == pytest.approx(true_gains(going_right(1))[0], abs=0.1)
+    assert 0 < row.start_gain_at_least <= true_gains(going_right(1))[1]
+
+
+@pytest.mark.optimised
+def test_the_default_starts_from_a_rule_and_is_saved(tmp_path):
+    def rule(state):
+        return state["position"] != 2
+
+    result = cpi_jax.solve(walk(), init=rule, budget=3e5)
+    assert (on_walk_table(result.policy)[:5, 1] == 1).all()  # Greedy, and optimal.
+    first = np.eye(2)[[1, 1, 0, 1, 1, 1]]
+    gain = restart_return(TABLE, on_walk_table(result.policy)) - restart_return(TABLE, first)
+    assert 0.7 * gain < result.certificate.gain_at_least <= gain
+    cpi_jax.save(result, tmp_path)
+    loaded = cpi_jax.load(tmp_path)
+    assert loaded.to_dict() == result.to_dict()
+    np.testing.assert_array_equal(on_walk_table(loaded.policy), on_walk_table(result.policy))
+
+
+def test_a_network_starts_as_a_clone_of_the_rule_at_any_scale():
+    problem = walk(observe=lambda state: 1e6 + 1e4 * state["position"])
+    algorithm, key = methods.NPG(exploration=0.2), jax.random.key(0)
+    state = jax.jit(lambda: algorithm.init(problem, key, budget=1e6, init=lambda x: x > 1.025e6))()
+    right = [state.policy.probabilities(1e6 + 1e4 * position)[1] for position in range(5)]
+    assert right == pytest.approx([0.1, 0.1, 0.1, 0.9, 0.9], abs=0.02)
+    assert 0 < int(state.meter.spent) <= 0.011e6
+
+
+class Kept(NamedTuple):
+    policy: Any
+    meter: Any
+    gain: jax.Array
+    stop: jax.Array
+
+
+class OneTry(methods.Algorithm):
+    """A certified method, from public names alone."""
+
+    candidate: cpi_jax.Policy
+
+    def first_state(self, problem, policy, meter):
+        return Kept(policy, meter, jnp.float32(0), jnp.int32(Stop.RUNNING))
+
+    def step(self, problem, state):
+        pair = state.policy, self.candidate
+        evidence, meter = cpi_jax.estimate.sample_gain(problem, *pair, state.meter, 10_000)
+        least, _ = evidence.bounds(0.9 * 0.05)
+        policy = jax.tree.map(lambda old, new: jnp.where(least > 0, new, old), *pair)
+        stop = methods.stop_reason(state.stop, meter, {Stop.ITERATIONS: True})
+        return Kept(policy, meter, jnp.maximum(least, 0), stop), methods.Info(least > 0)
+
+    def claims(self, state):
+        return cpi_jax.Claims(0.05, state.gain)
+
+
+def test_a_certified_method_can_be_written_from_public_names():
+    def found(share):
+        return cpi_jax.solve(PROBLEM, OneTry(going_right(share)), init=going_right(0.5))
+
+    result = found(1.0)
+    assert 0.9 < result.certificate.gain_at_least / true_gains(result.policy)[0] <= 1
+    assert not found(np.nan).history
