@@ -56,7 +56,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 def test_each_extension_takes_under_forty_lines():
     examples = [text for kind, _, text in blocks(ROOT / "docs/extending.md") if kind == "python"]
-    assert [len(text.splitlines()) < 40 for text in examples] == [True] * 4
+    assert [len(text.splitlines()) < 40 for text in examples] == [True] * 5
 
 
 def anchors(page):

@@ -167,6 +167,32 @@ def test_code_whose_globals_have_changed_is_compiled_again():
     assert program() != before
 
 
+def test_functions_that_differ_only_inside_a_host_callback_are_not_confused():
+    def wrapped(action):
+        def model(position):
+            return np.full(position.shape, action, np.int32)
+
+        return lambda state: jax.pure_callback(
+            model, state["position"], state["position"], vmap_method="expand_dims"
+        )
+
+    problem = walk(step=lambda key, state, action: (state, 1.0 * action, True))
+    found = [estimate.returns(problem, wrapped(n), KEY, rollouts=100).value for n in (1, 0)]
+    assert found == pytest.approx([1, 0], abs=1e-3)
+
+
+@pytest.mark.parametrize("answer", [(9.0, 0.0), (-1.0, 2.0)])
+def test_a_users_own_class_of_policy_must_give_probabilities(answer):
+    class Own(cpi_jax.Policy):
+        action_count = 2
+
+        def distribution(self, view):
+            return jnp.array(answer)
+
+    with pytest.raises(InputError, match="no valid action"):
+        as_policy(walk(), Own()).probabilities({"position": 0})
+
+
 def test_a_policy_stays_as_it_was_tested():
     world = {"action": 1}
     policy = as_policy(walk(), lambda state: world["action"])

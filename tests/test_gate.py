@@ -11,7 +11,7 @@ import cpi_jax
 from cpi_jax import CPI, InputError, Stop, exact, methods
 from cpi_jax.choosers import Learner
 from experiments.audit.proposers import STAGES, Place
-from tests.support import on_walk_table, restart_return, walk, walk_table
+from tests.support import always, on_walk_table, restart_return, walk, walk_table
 
 TABLE = walk_table().with_distributions(restart=[1, 1, 1, 1, 1, 0])
 PROBLEM = walk(observe=lambda state: state["position"])
@@ -90,6 +90,30 @@ def test_a_proposal_that_breaks_only_beyond_the_restarts_is_rejected_in_its_test
     result = cpi_jax.solve(walk(**options), CPI(chooser=chooser), budget=1e6)
     assert not result.history
     assert "rejected for NaN or an action that is not allowed: 8" in result.advice
+
+
+class Reckless(cpi_jax.choosers.Chooser):
+    def choose(self, problem, policy, memory, meter, effort):
+        return always(1), memory, meter
+
+
+@pytest.mark.parametrize(
+    "algorithm",
+    [CPI(chooser=Reckless(), tolerance=1.0), methods.FixedStep(chooser=Reckless(), max_updates=3)],
+    ids=["the paper's step", "a step rule"],
+)
+def test_no_step_is_taken_towards_a_proposal_that_breaks_where_only_it_goes(algorithm):
+    problem = cpi_jax.Problem(
+        step=lambda key, state, action: (action, 1.0 * action, False),
+        restart=lambda key: 0,
+        action_mask=lambda state: jnp.array([True, state == 0]),
+        num_actions=2,
+        reward_range=(0, 1),
+        discount=0.5,
+    )
+    found = cpi_jax.run(problem, algorithm, jax.random.key(0), budget=1e6, init=always(0))
+    assert found.stop != Stop.FAILED
+    assert found.updates == 0
 
 
 def test_a_fault_of_the_first_policy_still_voids_the_run():

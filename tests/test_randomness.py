@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cpi_jax._src.base.count import Count
-from cpi_jax._src.base.noise import WORLD, Noise, happens, split
+from cpi_jax._src.base.noise import WORLD, Noise, freeze_keyed, happens, split
 from cpi_jax._src.policies.draws import draw_from, row_sampler
 from cpi_jax._src.problem.alias import build_alias, build_single_alias, padded_widths
 
@@ -17,6 +17,11 @@ FIRST_KEY = split(jax.random.key(0))[0]
 weights = st.lists(st.sampled_from([0, 1e-7, 0.1, 1, 1, 3, 1000]), min_size=1, max_size=9).filter(
     any
 )
+
+
+def with_users_keys(function):
+    frozen = freeze_keyed("step", function)
+    return jax.vmap(lambda noise: noise.call(WORLD, frozen))
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +38,7 @@ def test_words_are_uniform_and_independent(noise, neighbour, shift):
         "slot": lambda: noise.coin,
         "key": lambda: Noise.of(split(jax.random.key(0))[1], jnp.arange(2**20)).action,
         "descendant": lambda: Noise.of(split(FIRST_KEY)[0], jnp.arange(2**20)).action,
-        "user": lambda: jax.vmap(lambda each: each.call(WORLD, jax.random.bits))(noise),
+        "user": lambda: with_users_keys(jax.random.bits)(noise),
     }[neighbour]()
     cells = np.asarray((noise.action >> shift & 31) * 32 + (other >> shift & 31))
     assert 1e-4 < scipy.stats.chisquare(np.bincount(cells, minlength=1024)).pvalue < 1 - 1e-4
@@ -44,20 +49,18 @@ def test_a_users_key_gives_independent_draws_however_it_is_used(noise):
         keys = [*jax.random.split(key, 3), *(jax.random.fold_in(key, n) for n in (0, 1, 2**24))]
         return jnp.stack([*jax.random.bits(key, (3,)), *map(jax.random.bits, keys)])
 
-    words = np.asarray(jax.jit(jax.vmap(lambda each: each.call(WORLD, draws)))(noise)).T
+    words = np.asarray(jax.jit(with_users_keys(draws))(noise)).T
     for shift in (0, 28):
         for one, other in itertools.combinations(words >> shift & 15, 2):
             assert scipy.stats.chisquare(np.bincount(16 * one + other, minlength=256)).pvalue > 1e-5
 
 
 def test_a_users_key_has_rare_events_and_every_distribution(noise):
-    rare = jax.jit(
-        jax.vmap(lambda each: each.call(WORLD, lambda k: (jax.random.bits(k, (64,)) < 4295).sum()))
-    )
+    rare = jax.jit(with_users_keys(lambda key: (jax.random.bits(key, (64,)) < 4295).sum()))
     assert scipy.stats.binomtest(int(rare(noise).sum()), 2**26, 1e-6).pvalue > 1e-3
     few = jax.tree.map(lambda leaf: leaf[:20_000], noise)
     normal, poisson = (
-        jax.vmap(lambda each, draw=draw: each.call(WORLD, draw))(few)
+        with_users_keys(draw)(few)
         for draw in (jax.random.normal, lambda key: jax.random.poisson(key, 3.0))
     )
     assert scipy.stats.kstest(normal, "norm").pvalue > 1e-3

@@ -7,9 +7,15 @@ from typing import Any, NamedTuple
 import jax
 
 from cpi_jax._src.algorithms.interface import Info, Stop
+from cpi_jax._src.base.pytree import f32
+from cpi_jax._src.policies.networks import Greedy
 from cpi_jax._src.policies.policy import Improvable, Policy
 from cpi_jax._src.problem.mdp import MDP
+from cpi_jax._src.problem.table import TabularMDP
 from cpi_jax._src.sampling.meter import Meter
+from cpi_jax._src.sampling.pairs import Tally, compare
+
+TRIAL_PAIRS = 32
 
 
 class LoopState(NamedTuple):
@@ -31,7 +37,7 @@ class Proposal(NamedTuple):
 
     Attributes:
         base: the present policy, compressed if it is a full mixture.
-        sound: False if `newcomer` is already known to give NaN or an action that is not allowed.
+        sound: False once `newcomer` is known to give NaN or an action that is not allowed.
         steps: what the chooser spent on it.
     """
 
@@ -67,3 +73,15 @@ class Judge(abc.ABC):
     @abc.abstractmethod
     def decide(self, state: LoopState, proposal: Proposal, meter: Meter) -> tuple[Decision, Meter]:
         """`meter` has keys that the chooser never saw, and all the steps that remain."""
+
+    def tried(self, proposal: Proposal, meter: Meter, wanted: jax.Array) -> tuple[jax.Array, Meter]:
+        """For a judge that runs no test: whether the proposal stays sound in a few episodes."""
+        if isinstance(self.problem, TabularMDP) or isinstance(proposal.newcomer, Greedy):
+            return proposal.sound, meter  # It was vetted in every state, or it cannot break.
+
+        def pairs(tally: Tally, left: jax.Array) -> jax.Array:
+            return TRIAL_PAIRS * (wanted & proposal.sound & (tally.steps == 0))
+
+        policies = proposal.base, proposal.newcomer
+        tally, meter = compare(self.problem, *policies, meter, f32(0.5), pairs, TRIAL_PAIRS)
+        return proposal.sound & ~tally.faulty, meter

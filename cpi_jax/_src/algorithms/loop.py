@@ -19,7 +19,7 @@ from cpi_jax._src.base.pytree import Scalar, f32, i32, select, static
 from cpi_jax._src.policies.coerce import as_policy, is_plain_table
 from cpi_jax._src.policies.mixture import Mixture
 from cpi_jax._src.policies.policy import Policy, checked_rows
-from cpi_jax._src.policies.table import TablePolicy
+from cpi_jax._src.policies.table import TablePolicy, tabulate
 from cpi_jax._src.problem.faults import Fault
 from cpi_jax._src.problem.mdp import MDP
 from cpi_jax._src.problem.table import TabularMDP
@@ -56,7 +56,7 @@ class MixingAlgorithm(Algorithm, abc.ABC, kw_only=True):
         meter = meter._replace(key=key).settle(lent)
 
         # Judge. A full mixture is compressed first, so that what is tested is what is stored.
-        newcomer, sound = _vetted(problem, newcomer, probe_key)
+        newcomer, sound = _vetted(problem, state.policy, newcomer, probe_key)
         base = state.policy.making_room(lambda: problem.restart_views(probe_key, PROBED_STATES))
         proposal = Proposal(base, newcomer, sound, lent.spent.rounded())
         (info, newcomer, endings, record), meter = judge.decide(state, proposal, meter)
@@ -132,9 +132,16 @@ def _choose(
     return as_policy(problem, newcomer), memory, meter
 
 
-def _vetted(problem: MDP, newcomer: Policy, key: jax.Array) -> tuple[Policy, jax.Array]:
-    """The proposal, and whether it seems sound. Its test may still find a fault."""
+def _vetted(
+    problem: MDP, policy: Policy, newcomer: Policy, key: jax.Array
+) -> tuple[Policy, jax.Array]:
+    """The proposal as it would be stored, and whether it seems sound. A test may know better."""
+    if isinstance(policy, Mixture):  # Even two traces of one function may not compare equal.
+        stored = jax.tree.structure(policy.components)
+        newcomer = jax.tree.unflatten(stored, jax.tree.leaves(newcomer))
     if isinstance(newcomer, TablePolicy):
         return newcomer.normalised(problem.mask if isinstance(problem, TabularMDP) else True)
+    if isinstance(problem, TabularMDP):
+        return newcomer, ~jnp.isnan(tabulate(problem, newcomer)).any()
     views = problem.restart_views(key, PROBED_STATES)
     return newcomer, ~jnp.isnan(checked_rows(newcomer, views)).any()

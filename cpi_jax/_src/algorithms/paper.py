@@ -152,7 +152,8 @@ class PaperJudge(Judge):
 
     def decide(self, state: LoopState, proposal: Proposal, meter: Meter) -> tuple[Decision, Meter]:
         problem, paper, greedy = self.problem, self.paper, proposal.newcomer
-        accuracy, wanted = paper._accuracy(problem), self._active(state) & proposal.sound
+        sound, meter = self.tried(proposal, meter, self._active(state))
+        accuracy, wanted = paper._accuracy(problem), self._active(state) & sound
 
         # Estimate the policy advantage to within ε/3. It is NaN if the proposal is broken.
         if paper.exact:
@@ -168,7 +169,7 @@ class PaperJudge(Judge):
         endings = {
             Stop.CONVERGED: small,
             Stop.ITERATIONS: self._full(state),
-            Stop.BUDGET: ~known & proposal.sound,
+            Stop.BUDGET: ~known & sound,
             Stop.STALLED: ~updated,
         }
         info = Info(updated, alpha=alpha, gain_at_least=jnp.nan if paper.exact else gain)

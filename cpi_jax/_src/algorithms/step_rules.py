@@ -38,7 +38,8 @@ class RuleJudge(Judge):
 
     def decide(self, state: LoopState, proposal: Proposal, meter: Meter) -> tuple[Decision, Meter]:
         alpha = f32(call_watched(self.step_size, self.problem, proposal.base, proposal.newcomer))
-        wanted, valid = state.running & proposal.sound, (alpha >= 0) & (alpha <= 1)
+        sound, meter = self.tried(proposal, meter, state.running)
+        wanted, valid = state.running & sound, (alpha >= 0) & (alpha <= 1)
         meter = meter.charged(0, i32(wanted & ~valid) * Fault.STEP_SIZE.value)
         updated = wanted & valid & (alpha > 0)
         endings = {

@@ -50,7 +50,10 @@ class Frozen:
             self._program, self.gives = tracing(*takes)
         constants = list(_constants_of(self._program))
         self.tracers = list(filter(is_traced, constants))
-        digest = hashlib.sha256(re.sub(r" at 0x\w+| at \S+:\d+", "", str(self._program)).encode())
+        text = re.sub(r" at 0x\w+| at \S+:\d+", "", str(self._program))
+        # What a host callback does is not in the program, so such a function equals no other.
+        self._opaque = object() if re.search(r"\b(pure|io|buffer)_callback\[", text) else None
+        digest = hashlib.sha256(text.encode())
         digest.update(str(jax.tree.structure((takes, self.gives))).encode())
         for constant in itertools.filterfalse(is_traced, constants):
             digest.update(np.asarray(without_key_type(constant)).tobytes())
@@ -72,7 +75,8 @@ class Frozen:
         return source_of, (self.source,)  # A program cannot be pickled.
 
     def _identity(self) -> tuple[Any, ...]:
-        return self.digest, getattr(self.source, "__code__", self.source), [*map(id, self.tracers)]
+        code = getattr(self.source, "__code__", self.source)
+        return self.digest, code, self._opaque, [*map(id, self.tracers)]
 
 
 def freeze(name: str, function: Any, *arguments: Any) -> Frozen:

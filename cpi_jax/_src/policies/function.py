@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.freeze import freeze
 from cpi_jax._src.base.pytree import f32, static
-from cpi_jax._src.policies.policy import Policy
-from cpi_jax._src.problem.build import SUM_TOLERANCE
+from cpi_jax._src.policies.policy import Policy, as_distribution
 from cpi_jax._src.problem.checks import describe
 from cpi_jax._src.problem.mdp import View
 
@@ -53,10 +52,7 @@ class FunctionPolicy(Policy):
                 f"A policy must return an integer action or {self.num_actions} probabilities, "
                 f"not {describe(answer)}. For an action, add `.astype(int)`."
             )
-        answer = f32(answer)
-        valid = jnp.where(view.mask, answer >= 0, answer == 0).all()
-        valid &= abs(answer.sum() - 1) <= SUM_TOLERANCE
-        return jnp.where(valid, answer / answer.sum(), jnp.nan)
+        return as_distribution(f32(answer), view)
 
     def frozen(self, view: View) -> Policy:
         arguments = () if self.params is None else (self.params,)

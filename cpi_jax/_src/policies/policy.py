@@ -12,8 +12,9 @@ from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.freeze import Frozen, freeze, frozen_in
 from cpi_jax._src.base.noise import Noise, happens, scramble
 from cpi_jax._src.base.purity import is_users
-from cpi_jax._src.base.pytree import Pytree, is_traced, static, take, without_key_type
+from cpi_jax._src.base.pytree import Pytree, f32, is_traced, static, take, without_key_type
 from cpi_jax._src.policies.draws import draw_from
+from cpi_jax._src.problem.build import SUM_TOLERANCE
 from cpi_jax._src.problem.mdp import View
 
 Sampler = Callable[[Noise, View], jax.Array]
@@ -79,7 +80,7 @@ class _Foreign(Policy):
         return self.policy.action_count
 
     def distribution(self, view: View) -> jax.Array:
-        return self.function(self.policy, view)
+        return as_distribution(f32(self.function(self.policy, view)), view)
 
 
 class Improvable(Policy, abc.ABC):
@@ -131,6 +132,13 @@ class Blend(Policy):
 
     def frozen(self, view: View) -> "Blend":
         return Blend(self.base.frozen(view), self.newcomer.frozen(view), self.alpha)
+
+
+def as_distribution(answer: jax.Array, view: View) -> jax.Array:
+    """A user's probabilities, normalised; NaN unless they are on allowed actions and sum to 1."""
+    valid = jnp.where(view.mask, answer >= 0, answer == 0).all()
+    valid &= abs(answer.sum() - 1) <= SUM_TOLERANCE
+    return jnp.where(valid, answer / answer.sum(), jnp.nan)
 
 
 def checked_rows(policy: Policy, views: View) -> jax.Array:

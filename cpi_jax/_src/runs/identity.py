@@ -50,7 +50,7 @@ def digest_of(problem: MDP, first: Policy) -> Digest:
     """A hash of a table, or of a simulator's traced programs.
 
     Other versions trace the same code differently. Across those, only a summary of what the
-    simulator does in a few seeded steps can be compared.
+    simulator does in a few seeded steps can be compared. It also sees into a host callback.
     """
     if isinstance(problem, TabularMDP):
         return {"hash": _hash_table(problem, first)}
@@ -74,8 +74,8 @@ def hash_of_code(*frozen: Any) -> str:
 
 
 def same_digest(one: Digest, other: Digest) -> bool:
-    if one.get("traced_by") == other.get("traced_by"):
-        return one["hash"] == other["hash"]
+    if one.get("traced_by") == other.get("traced_by") and one["hash"] != other["hash"]:
+        return False
     ours, theirs = (digest.get("behaviour", []) for digest in (one, other))
     return len(ours) == len(theirs) and np.allclose(ours, theirs, rtol=1e-4, atol=1e-6)
 

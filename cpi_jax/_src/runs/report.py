@@ -24,6 +24,12 @@ from cpi_jax._src.runs.result import (
 )
 from cpi_jax._src.runs.wording import advise
 
+CONTRADICTION = (
+    "The final evaluation found less gain than was certified. If the assumptions hold, that "
+    "happens in under a share δ of runs. Do not rely on this run, and check that your functions "
+    "are pure."
+)
+
 
 def result_of(inputs: Inputs, run: Run, returns: Sequence[float], seed: int) -> Result:
     """The report on `run`, whose arrays are on the host. `returns` has J_μ after each update."""
@@ -41,11 +47,13 @@ def result_of(inputs: Inputs, run: Run, returns: Sequence[float], seed: int) -> 
         seed=seed,
         delta=REPORT_SHARE * certificate.delta if certificate else 0.05,
     )
-    advice = None
+    advice, notes = None, _start_warnings(report)
     if idle:
         report = _without_gain(report)
-        if run._shortfall is not None:
-            advice = advise(run._shortfall, reason, budget, float(problem.return_width()))
+        if run._shortfall is not None and certificate is not None:
+            advice = advise(run._shortfall, reason, budget, certificate)
+    elif certificate is not None and _contradicts(report, certificate):
+        notes += (CONTRADICTION,)
     elif certificate is not None:
         report, certificate = _best_of_both(report, certificate, bool(problem.restarts_at_start()))
     entries, spent = run.history, np.asarray(run.history.simulator_steps)
@@ -67,7 +75,7 @@ def result_of(inputs: Inputs, run: Run, returns: Sequence[float], seed: int) -> 
         certificate=certificate,
         history=history,
         settings={"seed": int(seed), "budget": budget} | settings_of(problem, algorithm),
-        warnings=_start_warnings(report),
+        warnings=notes,
         advice=advice,
     )
 
@@ -98,6 +106,12 @@ def _without_gain(report: Evaluation) -> Evaluation:
         start_gain_interval=none,
         restart_gain_interval=none,
     )
+
+
+def _contradicts(report: Evaluation, certificate: Certificate) -> bool:
+    bounds = {"restart": certificate.gain_at_least, "start": certificate.start_gain_at_least}
+    intervals = {name: getattr(report, f"{name}_gain_interval") for name in bounds}
+    return any(b is not None and intervals[n] and b > intervals[n][1] for n, b in bounds.items())
 
 
 def _best_of_both(

@@ -70,7 +70,8 @@ def describe_certificate(certificate: Certificate) -> str:
             *(f"  - {claim}" for claim in claims),
             f"The restart distribution is {certificate.restart}.",
             "This assumes that the simulator is true to the real system, that its states can "
-            f"be copied, and that every {noun} lies in [{low:.6g}, {high:.6g}].",
+            f"be copied, that no step pays outside its range, and that every {noun} lies in "
+            f"[{low:.6g}, {high:.6g}].",
         ]
     )
 
@@ -96,10 +97,11 @@ def describe_comparison(found: Comparison) -> str:
     return _filled("\n".join([*lines, "", str(found.certificate)]))
 
 
-def advise(shortfall: Shortfall, reason: str, budget: int, width: float) -> str:
+def advise(shortfall: Shortfall, reason: str, budget: int, certificate: Certificate) -> str:
     """Why a run accepted nothing, and what to try."""
     faults, gain, error, steps = map(float, shortfall)
     found = f"an estimated gain of {gain:.3g} ± {2 * error:.2g}"
+    width = certificate.return_range[1] - certificate.return_range[0]
     cheaper = f"Tighter ranges help too: a test pays for the whole range of returns, {width:.4g}."
     search = "a larger budget, wider restarts or another chooser"
     if reason in ("converged", "interrupted"):
@@ -109,17 +111,19 @@ def advise(shortfall: Shortfall, reason: str, budget: int, width: float) -> str:
     elif math.isnan(gain):
         why = "No proposal could be tested."
     elif gain > 2 * error:
-        # A run's closing test has about a fifth of its budget when it needs that.
+        # A test gets only a part of a run's budget.
         why = (
             f"The best candidate had {found}, but a test would need about {steps:.1e} steps to "
-            f"show it. Try a budget of {max(5 * steps, 2 * budget):.0e}. {cheaper}"
+            f"show it. Try a budget of {max(10 * steps, 2 * budget):.0e}. {cheaper}"
         )
     else:
-        why = f"The best candidate had {found}, so no number of steps would pass it."
+        why = f"The best candidate had {found}"
+        why += ", so no number of steps would pass it." if gain < -2 * error else "."
         if gain > 0:
-            why = f"The best candidate had {found}. If that is no mere noise, a test would need "
-            why += f"about {steps:.1e} steps."
+            why += f" If that is no mere noise, a test would need about {steps:.1e} steps."
         why += f" The first policy may be nearly the best; if not, try {search}."
+    if certificate.start_loss_at_most is not None and gain > 0:
+        why += " A candidate must also be shown to keep the start margin; a wider one is easier."
     if faults:
         why += (
             f" Proposals rejected for NaN or an action that is not allowed: {faults:.0f}. "

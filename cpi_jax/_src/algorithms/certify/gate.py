@@ -15,7 +15,7 @@ from cpi_jax._src.algorithms.certify.optimality import (
     bound_advantages,
     conservative_step,
 )
-from cpi_jax._src.algorithms.certify.pacing import Pace, Scheduled, Spending
+from cpi_jax._src.algorithms.certify.pacing import Pace, Round, Scheduled, Spending
 from cpi_jax._src.algorithms.certify.steering import Plan
 from cpi_jax._src.algorithms.interface import Info, Stop, stop_reason
 from cpi_jax._src.algorithms.judge import Decision, Judge, LoopState, Proposal
@@ -61,6 +61,7 @@ class Gate(Judge):
         # 1. Test (1 − α)π + απ′ for α = 1, ½, ¼, …
         search, ledger = self._search(state, proposal, ledger, improving)
         tested = (ledger.meter.spent - meter.spent).rounded()
+        proposal = proposal._replace(sound=proposal.sound & ~search.verdict.faulty)
 
         # 2. In the last round, instead test the best policy against the first.
         closing, final, steps, ledger = self._close(state, ledger, last)
@@ -76,7 +77,8 @@ class Gate(Judge):
             newcomer = select(closing.replaced, record.challenger, newcomer)
 
         record = self._proving(record, info, search, found, closing)._replace(bounds=ledger.bounds)
-        paced = self._pacing(state, record, proposal, search, info, converged, tested, ledger.meter)
+        happened = Round(state, proposal, search, tested, info.updated, ledger.meter)
+        paced = self._pacing(record, happened, converged)
         ending = jnp.where(converged, Stop.CONVERGED, paced.ending)
         endings = {why: last & (ending == why) for why in Stop}
         record = select(improving, paced, self._reviewing(record, closing))
@@ -186,11 +188,7 @@ class Gate(Judge):
         return found._replace(greedy_at_least=jnp.where(shown, found.greedy_at_least, 0)), ledger
 
     def _update(
-        self,
-        search: Search,
-        found: Advantages,
-        converged: jax.Array,
-        closing: Closing,
+        self, search: Search, found: Advantages, converged: jax.Array, closing: Closing
     ) -> Info:
         def step(taken: Any, alpha: Any, gain: Any, value: Any, replaces: bool = False) -> Info:
             facts = {"alpha": alpha, "gain_at_least": gain, "estimated_return": value}
@@ -225,29 +223,20 @@ class Gate(Judge):
         slope = self.problem.return_width() / (1 - f32(self.problem.discount))
         return f32(jnp.inf) if self.pace.bounding else slope
 
-    def _pacing(
-        self,
-        state: LoopState,
-        record: Record,
-        proposal: Proposal,
-        search: Search,
-        info: Info,
-        converged: jax.Array,
-        tested: jax.Array,
-        meter: Meter,
-    ) -> Record:
-        spending, leads = self.pace.noting(record.spending, proposal, search, tested)
-        spending, limits = self.pace.after(state, spending, proposal, search, info.updated, meter)
-        full = info.counted(state.updates) >= self.max_updates
+    def _pacing(self, record: Record, last: Round, converged: jax.Array) -> Record:
+        """With the next round's effort, the challenger, and any reason to close the run."""
+        spending, leads = self.pace.noting(record.spending, last)
+        spending, limits = self.pace.after(spending, last)
+        full = last.state.updates + i32(last.updated) >= self.max_updates
         endings = {Stop.CONVERGED: converged, Stop.ITERATIONS: full} | limits
-        record = record._replace(
-            spending=spending, ending=stop_reason(record.ending, meter, endings)
-        )
+        ending = stop_reason(record.ending, last.meter, endings)
+        record = record._replace(spending=spending, ending=ending)
         if record.challenger is None:
             return record
+        leads &= last.proposal.sound
         return record._replace(
-            challenger=select(leads, proposal.newcomer, record.challenger),
-            challenged=leads | record.challenged & ~search.verdict.passed,
+            challenger=select(leads, last.proposal.newcomer, record.challenger),
+            challenged=leads | record.challenged & ~last.search.verdict.passed,
         )
 
     def _reviewing(self, record: Record, closing: Closing) -> Record:

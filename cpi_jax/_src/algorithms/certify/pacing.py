@@ -47,6 +47,17 @@ class Spending(NamedTuple):
     bar: jax.Array
 
 
+class Round(NamedTuple):
+    """What happened between `state` and `meter`. The search for α took `tested` steps."""
+
+    state: LoopState
+    proposal: Proposal
+    search: Search
+    tested: jax.Array
+    updated: jax.Array
+    meter: Meter
+
+
 @dataclasses.dataclass(frozen=True)
 class Pace(abc.ABC):
     """`bounding` says whether the last round bounds the first-order gain."""
@@ -81,26 +92,16 @@ class Pace(abc.ABC):
         """The steps for the whole last round, and those of them for the closing test."""
 
     @abc.abstractmethod
-    def after(
-        self,
-        state: LoopState,
-        spending: Spending,
-        proposal: Proposal,
-        search: Search,
-        updated: jax.Array,
-        meter: Meter,
-    ) -> tuple[Spending, dict[Stop, jax.Array]]:
+    def after(self, spending: Spending, last: Round) -> tuple[Spending, dict[Stop, jax.Array]]:
         """After a round, with the reasons to make the next one the last."""
 
-    def noting(
-        self, spending: Spending, proposal: Proposal, search: Search, steps: jax.Array
-    ) -> tuple[Spending, jax.Array]:
-        """With this search noted, and whether its proposal is now the best untaken one.
+    def noting(self, spending: Spending, last: Round) -> tuple[Spending, jax.Array]:
+        """With this round noted, and whether its proposal is now the best untaken one.
 
         Ties go to the latest, so a proposal is the best unless it is clearly not.
         """
+        search, faulty = last.search, ~last.proposal.sound
         seen, passed = search.opening.outlook, search.verdict.passed
-        faulty = ~proposal.sound | search.verdict.faulty
         leads = ~faulty & ~passed & (seen.cost > 0) & (seen.gain + 2 * seen.error >= spending.bar)
         # Even a proposal that loses is worth reporting, if there has been no other.
         first = ~faulty & (spending.best.cost == 0)
@@ -111,7 +112,7 @@ class Pace(abc.ABC):
         bar = jnp.where(leads, jnp.maximum(spending.bar, seen.gain - seen.error), spending.bar)
         return spending._replace(
             faults=spending.faults + i32(faulty),
-            tested=spending.tested + steps,
+            tested=spending.tested + last.tested,
             accepted=select(passed, total, before),
             best=select(passed, Outlook.unknown(), select(leads | first, seen, spending.best)),
             bar=jnp.where(passed, 0, bar),
@@ -149,15 +150,8 @@ class Doubling(Pace):
         steps = jnp.minimum(jnp.where(ending == Stop.BUDGET, meter.left, early), meter.left)
         return steps, steps / 4 if self.bounding else steps
 
-    def after(
-        self,
-        state: LoopState,
-        spending: Spending,
-        proposal: Proposal,
-        search: Search,
-        updated: jax.Array,
-        meter: Meter,
-    ) -> tuple[Spending, dict[Stop, jax.Array]]:
+    def after(self, spending: Spending, last: Round) -> tuple[Spending, dict[Stop, jax.Array]]:
+        state, _, search, _, updated, meter = last
         budget, effort = meter.limit.rounded(), spending.effort
         endings = {
             Stop.BUDGET: self.spare(meter) < jnp.clip(RESERVE * budget, LEAST_EFFORT, effort),
@@ -206,19 +200,10 @@ class Scheduled(Pace):
         steps = jnp.minimum(meter.left, (CLOSING_SHARES[-1] + BOUNDING) * budget)
         return steps, jnp.maximum(steps - BOUNDING * self.bounding * budget, 0)
 
-    def after(
-        self,
-        state: LoopState,
-        spending: Spending,
-        proposal: Proposal,
-        search: Search,
-        updated: jax.Array,
-        meter: Meter,
-    ) -> tuple[Spending, dict[Stop, jax.Array]]:
+    def after(self, spending: Spending, last: Round) -> tuple[Spending, dict[Stop, jax.Array]]:
+        state, proposal, search, _, updated, _ = last
         seen = search.opening.outlook
-        failed = (
-            ~proposal.sound | search.verdict.faulty | (seen.gain + 2 * seen.error < spending.bar)
-        )
+        failed = ~proposal.sound | (seen.gain + 2 * seen.error < spending.bar)
         # A learner that starts below a good rule is not stalled while it is still catching up.
         failed &= ~updated & ((state.updates > 0) | (spending.bar > 0))
         endings = {
