@@ -41,7 +41,7 @@ def main(files):
         ("garnet", catalog.garnet(discount=0.9), 0.003),
         ("chain:n=50", catalog.chain(50, discount=0.99), 0.001),
     ]:
-        report(name, table, cpi_jax.CPI(epsilon=epsilon), 1e9)
+        report(name, table, cpi_jax.CPI(epsilon=epsilon), 1e9, seeds=25)
 
     names = "Taxi-v4", "CliffWalking-v1", "FrozenLake8x8-v1"
     tables = {name: cpi_jax.from_gymnasium(name, discount=0.99) for name in names}

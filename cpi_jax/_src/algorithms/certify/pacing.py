@@ -135,7 +135,7 @@ class Doubling(Pace):
 
     def testing(self, state: LoopState, spending: Spending) -> tuple[Aim, Scalar]:
         steps = TEST_EFFORT * spending.effort
-        return Aim(steps, sharpening_steps=steps / 8), jnp.inf
+        return Aim(steps, sharpening_steps=steps / 32), jnp.inf
 
     def spare(self, meter: Meter) -> jax.Array:
         return jnp.maximum(meter.left - RESERVE * meter.limit.rounded(), 0)
@@ -148,7 +148,9 @@ class Doubling(Pace):
         # A run that ends early spends on its last round in proportion to what it has spent.
         early = jnp.maximum(meter.spent.rounded() * RESERVE / (1 - RESERVE), spending.effort)
         steps = jnp.minimum(jnp.where(ending == Stop.BUDGET, meter.left, early), meter.left)
-        return steps, steps / 4 if self.bounding else steps
+        testing = steps / 4 if self.bounding else steps
+        converged = jnp.minimum(meter.spent.rounded() / 32, steps)
+        return steps, jnp.where(ending == Stop.CONVERGED, converged, testing)
 
     def after(self, spending: Spending, last: Round) -> tuple[Spending, dict[Stop, jax.Array]]:
         state, _, search, _, updated, meter = last
