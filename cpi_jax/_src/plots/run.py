@@ -41,7 +41,8 @@ def _draw_returns(axes: Axes, result: Result) -> None:
         axes.vlines(steps[-1], *interval, linewidth=4, label="the final policy's interval")
     gains = _column(result, "gain_at_least")
     if result.certificate is not None:
-        floor = returns[0] + _sign(result) * np.cumsum([0, *gains, 0])
+        proved = [0, *np.cumsum(gains), result.certificate.gain_at_least]
+        floor = returns[0] + _sign(result) * np.array(proved)
         axes.step(steps, floor, "C1--", where="post", label="certified")
     if 0 < 20 * steps[1] < result.simulator_steps:  # Most updates come early.
         axes.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(steps[1])), linscale=0.3)

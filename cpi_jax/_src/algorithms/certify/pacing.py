@@ -23,6 +23,7 @@ LEAST_EFFORT, LARGEST_FIRST_EFFORT = 2.0**10, 2.0**21
 ROUNDS, ROUND_HORIZONS = 8, 5000  # A round takes at least so many times 1/(1 − γ) steps.
 SCREENING, CHAIN, BOUNDING = 0.002, 0.03, 0.03  # Of the budget; the first is for each round.
 CLOSING_SHARES = np.array([0.04, 0.06, 0.08, 0.11, 0.15, 0.2, 0.27, 0.35])
+BLIND_SHARE = 0.27  # If there is only one round, no estimate comes before the learning ends.
 PRICE_OF_LEARNING = 0.8  # A share of the budget closes if it proves this times as much of the gain.
 
 
@@ -178,8 +179,9 @@ class Scheduled(Pace):
 
     def choosing(self, state: LoopState, spending: Spending) -> tuple[jax.Array, jax.Array]:
         rounds = self._rounds_left(state)
-        kept = self._closing_share(state.meter, spending) + rounds * SCREENING
-        kept += BOUNDING * self.bounding
+        blind = (state.rounds == 0) & (rounds == 1)
+        kept = jnp.where(blind, BLIND_SHARE, self._closing_share(state.meter, spending))
+        kept += rounds * SCREENING + BOUNDING * self.bounding
         learning = jnp.maximum(state.meter.left - kept * state.meter.limit.rounded(), 0)
         return learning / rounds, learning
 
