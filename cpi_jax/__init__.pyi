@@ -28,7 +28,7 @@ from ._src.app.sweeps.results import Sweep as Sweep
 from ._src.app.sweeps.sweep import sweep as sweep
 from ._src.base.errors import InputError as InputError
 from ._src.base.pytree import static as static
-from ._src.certify.occupancy import visited_restarts as visited_restarts
+from ._src.estimators.occupancy import visited_restarts as visited_restarts
 from ._src.interfaces.algorithm import Claims as Claims
 from ._src.interfaces.algorithm import Stop as Stop
 from ._src.methods.cpi import CPI as CPI

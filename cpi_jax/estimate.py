@@ -1,6 +1,7 @@
 """Monte Carlo estimates with confidence intervals, for any problem."""
 
-from cpi_jax._src.certify.estimate import (
+from cpi_jax._src.engine.samples import sample_examples
+from cpi_jax._src.estimators.estimate import (
     Estimate,
     action_values,
     advantages,
@@ -8,9 +9,8 @@ from cpi_jax._src.certify.estimate import (
     policy_advantage,
     returns,
 )
-from cpi_jax._src.certify.occupancy import StateSample, occupancy, states
-from cpi_jax._src.certify.pairs import sample_gain
-from cpi_jax._src.engine.samples import sample_examples
+from cpi_jax._src.estimators.metered import sample_gain, sample_steps, walkers
+from cpi_jax._src.estimators.occupancy import StateSample, occupancy, states
 
 __all__ = [
     "Estimate",
@@ -23,5 +23,7 @@ __all__ = [
     "returns",
     "sample_examples",
     "sample_gain",
+    "sample_steps",
     "states",
+    "walkers",
 ]

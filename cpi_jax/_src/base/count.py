@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cpi_jax._src.base.control import xp
 from cpi_jax._src.base.pytree import Pytree, f32, i32, is_traced, select
 
 WORD = 2**30
@@ -42,7 +43,7 @@ class Count(Pytree):
 
     def clipped(self) -> jax.Array:
         """The count as an int32, at most 2³⁰."""
-        return jnp.where(self.high > 0, WORD, self.low)
+        return i32(xp.where(self.high > 0, WORD, self.low))
 
     def rounded(self) -> jax.Array:
         """The count as a float32."""

@@ -76,6 +76,9 @@ class Frozen(Code):
         self.digest = digest.digest()
 
     def __call__(self, *arguments: Any) -> Any:
+        return self.apply(*arguments)
+
+    def apply(self, *arguments: Any) -> Any:
         if not _same_shapes(shapes_of(arguments), self.takes):
             return self.source(*arguments)
         results = jaxpr_as_fun(self._program)(*jax.tree.leaves(arguments))
@@ -94,7 +97,7 @@ class Frozen(Code):
         return hash(self.digest)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Frozen) and self._identity() == other._identity()
+        return type(other) is type(self) and self._identity() == other._identity()
 
     def _identity(self) -> tuple[Any, ...]:
         code = getattr(self.source, "__code__", self.source)

@@ -66,7 +66,7 @@ class Noise(NamedTuple):
         """`function(key, *arguments)`, with a key of this slot's word and the next."""
         words = jnp.stack([self.word(slot), self.word(slot + 1)], axis=-1)
         impl = HASHED if function.takes[0].dtype == _key_like(HASHED).dtype else THREEFRY
-        return function(jax.random.wrap_key_data(words, impl=impl), *arguments)
+        return function.apply(jax.random.wrap_key_data(words, impl=impl), *arguments)
 
 
 def freeze_keyed(name: str, function: Any, *arguments: Any) -> Frozen:

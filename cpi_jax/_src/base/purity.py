@@ -9,13 +9,10 @@ import pickle
 import random
 import sys
 import types
-import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
-
-T = TypeVar("T")
 
 GENERATORS = random.Random, np.random.Generator, np.random.RandomState, np.random.SeedSequence
 LIBRARIES = {"cpi_jax", "jax", "jaxlib", "numpy", *sys.stdlib_module_names} - {"__main__"}
@@ -59,22 +56,6 @@ def watching_entropy() -> Iterator[set[str]]:
         yield found
     finally:
         sys.setprofile(None)
-
-
-def call_watched(function: Callable[..., T], *arguments: Any) -> T:
-    """`function(*arguments)`, for code on which no claim rests, with a warning if it is impure."""
-    if not is_users(function):
-        return function(*arguments)
-    with watching_generators(function) as moved:
-        result = function(*arguments)
-    if moved:
-        name = getattr(function, "__qualname__", repr(function))
-        warnings.warn(
-            f"`{name}` draws from {min(moved)}. JAX runs it only once, so every round and seed "
-            "gets that one draw. Use jax.random with the key or the meter that it is given.",
-            stacklevel=2,
-        )
-    return result
 
 
 def is_users(code: Any) -> bool:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cpi_jax._src.base.control import is_host_driven
 from cpi_jax._src.base.errors import check_count, check_number
 
 T = TypeVar("T")
@@ -93,16 +94,17 @@ def numpy_for(*values: Any) -> Any:
     return jnp if is_traced(values) else np
 
 
-def f32(value: Any) -> jax.Array:
-    return jnp.asarray(value, jnp.float32)
+def f32(value: Any) -> Any:
+    """In NumPy where the host drives, like `i32` and `select`."""
+    return np.asarray(value, np.float32) if is_host_driven() else jnp.asarray(value, jnp.float32)
 
 
-def i32(value: Any) -> jax.Array:
-    return jnp.asarray(value).astype(jnp.int32)
+def i32(value: Any) -> Any:
+    return (np if is_host_driven() else jnp).asarray(value).astype(np.int32)
 
 
 def is_key(array: Any) -> bool:
-    return jnp.issubdtype(jnp.result_type(array), jax.dtypes.prng_key)
+    return jnp.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key)
 
 
 def without_key_type(array: Any) -> Any:
@@ -110,8 +112,10 @@ def without_key_type(array: Any) -> Any:
     return jax.random.key_data(array) if is_key(array) else array
 
 
-def select(condition: jax.Array, chosen: T, other: T) -> T:
+def select(condition: Any, chosen: T, other: T) -> T:
     """`jnp.where` on trees, with `condition` matched to the leading axes of each leaf."""
+    if is_host_driven() or isinstance(condition, bool):
+        return chosen if condition else other
 
     def pick(a: jax.Array, b: jax.Array) -> jax.Array:
         if a is b:
@@ -126,16 +130,24 @@ def select(condition: jax.Array, chosen: T, other: T) -> T:
     return jax.tree.map(pick, chosen, other)
 
 
-def larger(one: T, other: T) -> T:
-    """The maximum of two trees, leaf by leaf."""
-    return jax.tree.map(jnp.maximum, one, other)
-
-
 def take(tree: T, index: Any) -> T:
     """Index the leading axis of every leaf. A traced index must be in range."""
     if isinstance(index, jax.core.Tracer):
         return jax.tree.map(lambda leaf: lookup(leaf, index), tree)
     return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def put(tree: T, index: Any, row: T) -> T:
+    """With `row` at that place of every leaf's leading axis, unless it is beyond the end."""
+
+    def one(column: Any, value: Any) -> Any:
+        if not is_host_driven():
+            return column.at[index].set(value, mode="drop")
+        changed = np.array(column)
+        changed[index : index + 1] = value
+        return changed
+
+    return jax.tree.map(one, tree, row)
 
 
 def flatten(tree: T) -> T:

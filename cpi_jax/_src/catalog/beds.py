@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.base.noise import key_of
-from cpi_jax._src.base.pytree import i32, static
-from cpi_jax._src.certify.estimate import estimate_returns
+from cpi_jax._src.base.noise import Noise, key_of
+from cpi_jax._src.base.pytree import f32, i32, static
+from cpi_jax._src.engine.episodes import Launch, roll_out
+from cpi_jax._src.engine.meter import Meter
+from cpi_jax._src.gate.world import counted_steps
 from cpi_jax._src.policies.function import FunctionPolicy
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.problem import Problem
@@ -49,10 +51,21 @@ def tuned(family: Callable[[Any, jax.Array], jax.Array], grid: Any, problem: Pro
 
     problem, grid = problem.frozen(), np.asarray(grid)
 
+    def launch(noise: Noise, index: jax.Array) -> Launch:
+        length = problem.criterion.end or counted_steps(problem)
+        return Launch(jax.vmap(problem.draw_restart)(noise), i32(length))
+
     @jax.jit
     def value(levels: jax.Array, rollouts: int) -> jax.Array:
         policy = FunctionPolicy(family, problem.num_actions, levels)
-        return estimate_returns(BLOCK, problem, [policy], key_of(0), rollouts, 0.5)[0].value[0]
+
+        def add_block(_: int, carry: tuple[jax.Array, Meter]) -> tuple[jax.Array, Meter]:
+            episodes, meter = roll_out(problem, policy, launch, carry[1], i32(BLOCK), BLOCK)
+            return carry[0] + episodes.total.sum(), meter
+
+        return jax.lax.fori_loop(0, rollouts // BLOCK, add_block, (f32(0), Meter.of(key_of(0), 0)))[
+            0
+        ]
 
     for rollouts, kept in ROUNDS:
         values = np.array([value(levels, rollouts) for levels in grid])

@@ -1,16 +1,16 @@
 """Any algorithm as a chooser, and the one that `CPI` uses by default."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
+from cpi_jax._src.base.control import xp
 from cpi_jax._src.base.count import Count
-from cpi_jax._src.base.purity import call_watched
 from cpi_jax._src.base.pytree import i32
 from cpi_jax._src.engine.meter import Meter
 from cpi_jax._src.gradients.methods import PPO
-from cpi_jax._src.interfaces.algorithm import Algorithm, Stop, check_algorithm
+from cpi_jax._src.interfaces.algorithm import Algorithm, Info, Stop, call_extension, check_algorithm
 from cpi_jax._src.interfaces.chooser import Chooser
 from cpi_jax._src.policies.coerce import as_policy
 from cpi_jax._src.policies.policy import Policy
@@ -33,21 +33,21 @@ class Learner(Chooser):
         algorithm: what learns, such as `methods.PPO()`.
     """
 
+    _learns_alone: ClassVar[bool] = True
     algorithm: Algorithm
 
     def __post_init__(self) -> None:
         check_algorithm(self.algorithm)
 
-    def first_memory(self, problem: MDP, policy: Policy, meter: Meter) -> tuple[Any, Meter]:
+    def _first_memory(self, problem: MDP, policy: Policy, meter: Meter) -> tuple[Any, Meter]:
         key, meter = meter.split()
-        state = self.algorithm._started(problem, policy, meter.lend(key, meter.limit))
+        state = call_extension(
+            self.algorithm.first_state, problem, policy, meter.lend(key, meter.limit)
+        )
         return state, meter.settle(state.meter)
 
     def _preflight(self, problem: MDP, policy: Policy, budget: Count) -> None:
         self.algorithm.preflight(problem, policy, budget)
-
-    def _unused(self, problem: MDP, policy: Policy) -> dict[str, str]:
-        return self.algorithm._unused(problem, policy)
 
     def _like(self, problem: MDP, policy: Policy, memory: Any, meter: Meter) -> Policy:
         return as_policy(problem, memory.policy).sharpened(jnp.array(False))
@@ -55,6 +55,11 @@ class Learner(Chooser):
     def choose(
         self, problem: MDP, policy: Policy, memory: Any, meter: Meter, effort: jax.Array
     ) -> tuple[Policy, Any, Meter]:
+        return self._propose(problem, policy, memory, meter, effort)[:3]
+
+    def _propose(
+        self, problem: MDP, policy: Policy, memory: Any, meter: Meter, effort: jax.Array
+    ) -> tuple[Policy, Any, Meter, Info]:
         # The algorithm's budget is all that the chooser may yet spend.
         before = memory.meter.spent
         limit = before + (meter.limit - meter.spent)
@@ -63,24 +68,27 @@ class Learner(Chooser):
             memory,
             is_leaf=lambda part: isinstance(part, Meter),
         )
-        state = jax.lax.while_loop(
-            lambda now: (
-                (now.stop == Stop.RUNNING) & ((now.meter.spent - before).rounded() < effort)
-            ),
-            lambda now: call_watched(self.algorithm.step, problem, now)[0],
-            state,
-        )
+
+        def going(carry: tuple[Any, Info]) -> jax.Array:
+            now = carry[0]
+            return (now.stop == Stop.RUNNING) & ((now.meter.spent - before).rounded() < effort)
+
+        def learn(carry: tuple[Any, Info]) -> tuple[Any, Info]:
+            now, info = call_extension(self.algorithm.step, problem, carry[0])
+            return now, info.as_arrays()
+
+        state, info = jax.lax.while_loop(going, learn, (state, Info(False).as_arrays()))
         # A fault of its own ends only the learner. One of the simulator's voids the run.
         _, own = state.meter.pardoned(Fault.ACTION | Fault.STEP_SIZE)
         meter = meter.settle(own._replace(spent=own.spent - before))
-        return self._like(problem, policy, state, meter), state, meter
+        return self._like(problem, policy, state, meter), state, meter, info
 
 
 def default_learner(problem: MDP, budget: Count) -> Learner:
     """PPO, with the settings that did best in experiments/recipe/tuning.py."""
     scarcity = 1e7 / budget.rounded()
-    rate = jnp.clip(0.003 * scarcity**0.3, 0.001, 0.01)
-    epochs = jnp.clip(jnp.round(4 * scarcity**0.6), 1, 4)  # Plentiful steps are not worth reusing.
+    rate = xp.clip(0.003 * scarcity**0.3, 0.001, 0.01)
+    epochs = xp.clip(xp.round(4 * scarcity**0.6), 1, 4)  # Plentiful steps are not worth reusing.
     ppo = PPO(trace_decay=0.8, early_entropy=0.2, length=32)
     ppo = ppo._replace(
         **ON_HOST if problem.on_host else {"learning_rate": rate, "epochs": i32(epochs)}

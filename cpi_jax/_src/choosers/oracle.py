@@ -37,11 +37,6 @@ class ExactGreedy(Chooser, kw_only=True):
     def _preflight(self, problem: MDP, policy: Policy, budget: Count) -> None:
         problem.require_discounting("The exact chooser")
 
-    def _unused(self, problem: MDP, policy: Policy) -> dict[str, str]:
-        return (
-            {} if self.basis is not None else {"restart_share": "there is no basis to project on"}
-        )
-
     def choose(
         self, problem: MDP, policy: Policy, memory: None, meter: Meter, effort: jax.Array
     ) -> tuple[Policy, None, Meter]:

@@ -1,16 +1,14 @@
 """Independent episodes, for every test and estimate.
 
-A lane holds one or more branches that meet the same random numbers: two policies from one state,
-or one policy after each possible first action.
+A lane holds one episode, or a branch for each possible first action, all on the same random numbers.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from cpi_jax._src.base.freeze import calls_host
 from cpi_jax._src.base.kernels import HAS_KERNELS, on_cpu
@@ -28,10 +26,10 @@ from cpi_jax._src.engine.meter import Meter
 from cpi_jax._src.policies.mixture import Mixture
 from cpi_jax._src.policies.policy import Policy, Sampler
 from cpi_jax._src.policies.table import for_sampling, needs_only_gathers
+from cpi_jax._src.world.dynamics import advance, dynamics_of
 from cpi_jax._src.world.faults import Fault, union
 from cpi_jax._src.world.mdp import MDP, State, View
 from cpi_jax._src.world.table import TabularMDP
-from cpi_jax._src.world.world import advance, world_of
 
 MOST_BYTES = 2**32  # For the lanes at work on a GPU.
 HOST_LANES = 128  # The copies of an environment at work.
@@ -95,7 +93,7 @@ class _Ends(NamedTuple):
 
 def roll_out(
     problem: MDP,
-    policies: Sequence[Policy],
+    policy: Policy,
     launch: Callable[[Noise, jax.Array], Launch],
     meter: Meter,
     count: jax.Array,
@@ -104,24 +102,20 @@ def roll_out(
     each_action: bool = False,
     merge: bool = False,
     undiscounted: jax.Array | bool = False,
-    knee: jax.Array | None = None,
-    trial: bool = False,
+    lanes: int = 1024,
 ) -> tuple[Episodes, Meter]:
     """Run `count` independent samples, in a block of fixed size, and charge the meter.
 
     Args:
-        policies: one for each branch, or with `each_action` one for all.
         launch: `(noise, indices) -> Launch`.
         merge: stop a sample once its branches are in one state, and so can no longer differ.
         undiscounted: add up plain rewards. Of the returns, only `total` then means anything.
-        knee: the step from which weights fall no further.
-        trial: the last policy is a candidate, so a fault of its own is `Fault.CANDIDATE`.
+        lanes: about how many a CPU should step at once.
     """
     key, meter = meter.split()
-    branches = problem.num_actions if each_action else len(policies)
-    policies = [for_sampling(problem, policy) for policy in policies]
-    samplers = [policy.sampler() for policy in policies]
-    simple, checked = needs_only_gathers(problem, *policies), not isinstance(problem, TabularMDP)
+    branches, policy = problem.num_actions if each_action else 1, for_sampling(problem, policy)
+    sampler = policy.sampler()
+    simple, checked = needs_only_gathers(problem, policy), not isinstance(problem, TabularMDP)
     discount = jnp.where(undiscounted, 1, f32(problem.discount))
 
     def begin(index: jax.Array) -> _Lanes:
@@ -148,16 +142,15 @@ def roll_out(
         def step(_: Any, carry: tuple[_Lanes, Any]) -> tuple[_Lanes, Any]:
             lanes, words = carry
             noise = Noise(lanes.seed, lanes.time, *words)
-            fall = discount if knee is None else jnp.where(lanes.time < knee, discount, 1)
-            lanes = _advance(problem, samplers, lanes, noise, fall, each_action, merge)
+            lanes = _advance(problem, sampler, lanes, noise, discount, each_action, merge)
             return lanes, Noise.at(lanes.seed, lanes.time)[2:]
 
         if problem.on_host:  # Its starts were only seeds.
             state, fresh = flatten((lanes.state, lanes.live & (lanes.time == 0)))
-            state = world_of(problem).reset(state, state, fresh)
+            state = dynamics_of(problem).reset(state, state, fresh)
             lanes = lanes._replace(state=_unflat(state, lanes.live.shape))
         start = lanes, Noise.at(lanes.seed, lanes.time)[2:]
-        steps = 1 if calls_host((problem, policies)) else _stride(simple)
+        steps = 1 if calls_host((problem, policy)) else _stride(simple)
         stride = functools.partial(jax.lax.fori_loop, 0, steps, step)
         return jax.lax.while_loop(lambda now: now[0].running.sum() > down_to, stride, start)[0]
 
@@ -180,11 +173,9 @@ def roll_out(
         return ((lanes.faults & Fault.HOST.value != 0) & ~lanes.running).any()
 
     jobs = Jobs(begin, work, finish, simple, void if problem.on_host else None)
-    ends = run_jobs(jobs, count, block, _chunk_size(problem, policies[0], simple, branches))
+    ends = run_jobs(jobs, count, block, _chunk_size(problem, policy, simple, branches, lanes))
     episodes, inside = _bracket(problem, ends)
-    broken = jnp.isnan(ends.total).any(0)
-    blame = [Fault.ACTION] * (branches - 1) + [Fault.CANDIDATE if trial else Fault.ACTION]
-    faults = union(i32(broken) * i32(np.array(blame)))
+    faults = i32(jnp.isnan(ends.total).any()) * Fault.ACTION.value
     faults |= i32(~(inside | undiscounted)) * Fault.RETURN.value
     if ends.faults is not None:
         faults |= union(ends.faults[:, 0])
@@ -193,7 +184,7 @@ def roll_out(
 
 def _advance(
     problem: MDP,
-    samplers: list[Sampler],
+    sampler: Sampler,
     lanes: _Lanes,
     noise: Noise,
     discount: jax.Array,
@@ -204,15 +195,15 @@ def _advance(
     shape, moving = lanes.live.shape, lanes.live & lanes.running
 
     def act(spread: Noise, view: View) -> jax.Array:
-        if each_action:
-            first, later = i32(jnp.arange(shape[0]))[:, None], samplers[0](spread, view)
-            return jnp.where(noise.time == 0, first, later.reshape(shape)).ravel()
-        views, shared = _unflat(view, shape), take(noise, 0)
-        return jnp.concatenate([each(shared, take(views, b)) for b, each in enumerate(samplers)])
+        first, later = i32(jnp.arange(shape[0]))[:, None], sampler(spread, view)
+        return jnp.where(noise.time == 0, first, later.reshape(shape)).ravel()
 
     spread = flatten(jax.tree.map(lambda word: jnp.broadcast_to(word, shape), noise))
     clock = None if problem.horizon is None else spread.time
-    moved = advance(world_of(problem), act, flatten(lanes.state), spread, clock, moving.ravel())
+    acting = act if each_action else sampler
+    moved = advance(
+        dynamics_of(problem), acting, flatten(lanes.state), spread, clock, moving.ravel()
+    )
     state, (_, reward, terminated, raised, truncated) = _unflat(moved, shape)
     if truncated is not None:
         early = truncated & ~terminated & (lanes.time + 1 < lanes.horizon)
@@ -247,7 +238,7 @@ def _bracket(problem: MDP, ends: _Ends) -> tuple[Episodes, jax.Array]:
     """Enclose each true return, and say whether all could be in the return range."""
     total, weight = ends.total, ends.live * ends.weight
     exposure = f32(jnp.minimum(f32(ends.time), problem.criterion.steps))
-    if problem.asymptotic:  # With no range, only the rounding of a sum can be allowed for.
+    if not problem.bounded:  # With no range, only the rounding of a sum can be allowed for.
         slack = 2.0**-24 * exposure * abs(total)
         found = Episodes(ends.state, ~ends.live, total - slack, total + slack, total, weight)
         return found, jnp.array(True)
@@ -291,7 +282,7 @@ def _stride(simple: bool) -> int:
     return 16 if not on_cpu() else 1 if simple else 4
 
 
-def _chunk_size(problem: MDP, policy: Policy, simple: bool, branches: int) -> int:
+def _chunk_size(problem: MDP, policy: Policy, simple: bool, branches: int, lanes: int) -> int:
     """Lanes at work together: on a GPU all that fit, and on a CPU what hides a kernel's cost."""
     if problem.on_host:
         return HOST_LANES // branches
@@ -301,8 +292,7 @@ def _chunk_size(problem: MDP, policy: Policy, simple: bool, branches: int) -> in
         return max(MOST_BYTES // (branches * lane), 32)
     if simple and HAS_KERNELS:
         return 64
-    least = 1024 if simple or branches == 1 else 256
-    return max(int(np.clip(32 * components, least, 2048)) // branches, 32)
+    return max((1024 if simple else lanes if branches == 1 else 256) // branches, 32)
 
 
 def _unflat(tree: Any, shape: tuple[int, ...]) -> Any:

@@ -3,12 +3,14 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
+from cpi_jax._src.base.control import Kernel, is_host_driven, xp
 from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.noise import split
 from cpi_jax._src.base.pytree import Pytree, i32
 from cpi_jax._src.world.faults import Fault
+
+splitting = Kernel(lambda key: tuple(split(key)))
 
 
 class Meter(Pytree):
@@ -34,12 +36,12 @@ class Meter(Pytree):
 
     def affordable(self, count: Any, worst_cost: Any) -> jax.Array:
         """How many of `count` samples can start. After a fault, none."""
-        most = jax.lax.div((self.limit - self.spent).clipped(), jnp.maximum(i32(worst_cost), 1))
-        return jnp.where(self.faults == 0, jnp.clip(i32(count), 0, most), 0)
+        most = (self.limit - self.spent).clipped() // xp.maximum(i32(worst_cost), 1)
+        return xp.where(self.faults == 0, xp.clip(i32(count), 0, most), 0)
 
     def split(self) -> tuple[jax.Array, "Meter"]:
         """A key that has never been used."""
-        fresh, key = split(self.key)
+        fresh, key = (splitting if is_host_driven() else split)(self.key)
         return fresh, self._replace(key=key)
 
     def charged(self, steps: Any, faults: Any = 0) -> "Meter":
@@ -47,7 +49,7 @@ class Meter(Pytree):
         spent = self.spent + Count(i32(0), i32(steps))
         return self._replace(spent=spent, faults=self.faults | faults)
 
-    def pardoned(self, fault: Fault = Fault.CANDIDATE) -> tuple[jax.Array, "Meter"]:
+    def pardoned(self, fault: Fault) -> tuple[jax.Array, "Meter"]:
         """Whether this fault was met, and the meter without it."""
         return self.faults & fault.value != 0, self._replace(faults=self.faults & ~fault.value)
 

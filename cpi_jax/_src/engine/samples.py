@@ -1,4 +1,4 @@
-"""Blocks of independent samples: returns, states from d_{π,μ}, and action values.
+"""Blocks of independent samples: states from d_{π,μ}, and action values.
 
 Each function fills the first `count` places of a block of fixed size, or as many as the meter
 can pay for, and says which are valid. A sample's randomness comes from its place in the block.
@@ -14,7 +14,7 @@ from cpi_jax._src.base.kernels import on_cpu
 from cpi_jax._src.base.noise import LENGTH, Noise, uniform
 from cpi_jax._src.base.pytree import Pytree, f32, i32, is_traced, take
 from cpi_jax._src.engine.episodes import Launch, roll_out
-from cpi_jax._src.engine.horizons import horizon_for, knee_of, longest_return, return_lengths
+from cpi_jax._src.engine.horizons import horizon_for
 from cpi_jax._src.engine.meter import Meter
 from cpi_jax._src.policies.policy import Policy, checked_rows
 from cpi_jax._src.world.faults import Fault
@@ -23,19 +23,6 @@ from cpi_jax._src.world.mdp import MDP, State
 BLOCK, GPU_BLOCKS = 4096, (2**14, 2**17, 2**20)
 WALK_TAIL = 2.0**-18
 EXAMPLE_TAIL = 0.01
-
-
-class Returns(NamedTuple):
-    """`[policies, block]`: each true return lies between `lower` and `upper`."""
-
-    lower: jax.Array
-    upper: jax.Array
-    valid: jax.Array
-    ended: jax.Array
-
-    def gains(self) -> tuple[jax.Array, jax.Array]:
-        """The second policy's return less the first's, as a lower and an upper end."""
-        return self.lower[1] - self.upper[0], self.upper[1] - self.lower[0]
 
 
 class States(NamedTuple):
@@ -85,29 +72,6 @@ def block_for(samples: Any) -> int:
     return next((size for size in GPU_BLOCKS if size >= samples), GPU_BLOCKS[-1])
 
 
-def sample_returns(
-    problem: MDP,
-    policies: Sequence[Policy],
-    meter: Meter,
-    count: jax.Array,
-    cut: jax.Array,
-    *,
-    block: int = BLOCK,
-) -> tuple[Returns, Meter]:
-    """Each policy's return from the same states, drawn from μ, on the same noise.
-
-    A return that has a range and no end is cut after `cut` steps.
-    """
-    worst_cost = len(policies) * longest_return(problem, cut)
-    count = meter.affordable(jnp.minimum(count, block), worst_cost)
-
-    def launch(noise: Noise, index: jax.Array) -> Launch:
-        return Launch(jax.vmap(problem.draw_restart)(noise), return_lengths(problem, cut, noise))
-
-    found, meter = roll_out(problem, policies, launch, meter, count, block, knee=knee_of(problem))
-    return Returns(found.lower.T, found.upper.T, jnp.arange(block) < count, found.ended.T), meter
-
-
 def sample_states(
     problem: MDP,
     policy: Policy,
@@ -125,7 +89,7 @@ def sample_states(
         length = problem.criterion.draw_time(uniform(noise.word(LENGTH)))
         return Launch(jax.vmap(problem.draw_restart)(noise), i32(jnp.minimum(length, longest)))
 
-    episodes, meter = roll_out(problem, [policy], launch, meter, count, block)
+    episodes, meter = roll_out(problem, policy, launch, meter, count, block)
     state, ended = take((episodes.state, episodes.ended), (slice(None), 0))
     return States(state, ended, jnp.arange(block) < count), meter
 
@@ -173,7 +137,7 @@ def sample_action_values(
             return Launch(take(states.state, owner[index]), horizon, allowed[owner[index]])
 
         episodes, meter = roll_out(
-            problem, [policy], launch, meter, count, block, each_action=True, merge=merge
+            problem, policy, launch, meter, count, block, each_action=True, merge=merge
         )
         if tail_value is not None:
             rest = tail_value(episodes.state)

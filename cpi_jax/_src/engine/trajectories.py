@@ -14,9 +14,9 @@ from cpi_jax._src.base.pytree import Scalar, f32, i32, select
 from cpi_jax._src.engine.meter import Meter
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.policies.table import for_sampling, needs_only_gathers
+from cpi_jax._src.world.dynamics import advance, dynamics_of
 from cpi_jax._src.world.faults import union
 from cpi_jax._src.world.mdp import MDP, State
-from cpi_jax._src.world.world import advance, world_of
 
 GOLDEN = (5**0.5 - 1) / 2
 
@@ -82,21 +82,21 @@ def sample_trajectories(
     key, meter = meter.split()
     policy = for_sampling(problem, policy)
     index, act = jnp.arange(len(walkers.restarting)), policy.sampler()
-    world = world_of(problem, walking=True)
+    dynamics = dynamics_of(problem, walking=True)
     lanes = meter.affordable(jnp.minimum(lanes, len(index)), length)
     live = index < lanes if calls_host((problem, policy)) else None  # Elsewhere waste is cheaper.
 
     # Whatever does not depend on the state is done outside the loop, in a few wide kernels.
     seed, time = Noise.of(key, index).seed, i32(jnp.arange(length))
     noises = jax.vmap(lambda now: Noise.at(seed, now + jnp.zeros_like(index)))(time)
-    restarts = jax.vmap(world.starts)(noises)
+    restarts = jax.vmap(dynamics.starts)(noises)
     cuts = happens(noises.word(LENGTH), 1 - f32(problem.discount))
 
     def step(walkers: Walkers, drawn: tuple[Noise, State, jax.Array]) -> tuple[Walkers, Any]:
         noise, restart, cut = drawn
         restarting = walkers.restarting if live is None else walkers.restarting & live
-        state = world.reset(walkers.state, restart, restarting)
-        successor, taken = advance(world, act, state, noise, walkers.time, live)
+        state = dynamics.reset(walkers.state, restart, restarting)
+        successor, taken = advance(dynamics, act, state, noise, walkers.time, live)
         time, cut = walkers.time, cut if taken.truncated is None else cut | taken.truncated
         if time is not None:  # Policies and critics see the time, so this is a true ending.
             taken = taken._replace(ended=taken.ended | (time + 1 == problem.horizon))

@@ -36,6 +36,7 @@ from cpi_jax._src.world.table import TabularMDP, require_table
 EXACT_ITERATIONS = 2000
 LEAST_PROBABILITY = 1e-3  # What a softmax over a table gives an action that the first policy lacks.
 UNIFORM_VARIANCE = 1 / 3
+FEWEST_BATCHES = 128
 CRITIC_BATCHES, RESCALING = 8, 0.1
 WARM_UP_BATCHES, WARM_UP_SHARE = 16, 0.05  # For the critic alone; at most that share of a budget.
 
@@ -78,7 +79,8 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
         critic_rate: the critic's learning rate. Default: 0.03 on a table, else 0.003.
         exploration: the share of random actions that a clone of the first policy starts with.
             For continuous actions, their variance, in units of the rule's own size.
-        lanes, length: a batch is `length` steps of each of `lanes` walkers.
+        lanes, length: a batch is `length` steps of each of `lanes` walkers, or of fewer if
+            the budget would not pay for 128 batches.
         exact: use a table's exact advantages and occupancy, for `iterations` steps (default 2,000).
     """
 
@@ -131,19 +133,6 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
         if self.exact:
             problem.require_discounting("The exact mode")
 
-    def _unused(self, problem: MDP, policy: Policy) -> dict[str, str]:
-        sampling = "trace_decay", "critic_rate", "lanes", "length", "budget"
-        found = dict.fromkeys(sampling if self.exact else (), "exact gradients take no samples")
-        if self.exact and self._looks_up(problem):
-            found["seed"] = "nothing is random"
-        if (
-            isinstance(policy, UniformPolicy)
-            or self._looks_up(problem)
-            or self._continues(problem, policy)
-        ):
-            found["exploration"] = "the first policy needs no clone"
-        return found
-
     def _looks_up(self, problem: MDP) -> bool:
         return self.network is None and is_plain_table(problem)
 
@@ -166,7 +155,7 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
             critic = Critic.beside(actor.network, key, seen_in(views))
             learner = Sampling(critic, adam().init(critic.params), Walkers.of(problem, self.lanes))
             if not isinstance(policy, UniformPolicy) and not isinstance(actor.network, Lookup):
-                affordable = WARM_UP_SHARE * meter.left / (self.lanes * self.length)
+                affordable = WARM_UP_SHARE * meter.left / (self._lanes(meter) * self.length)
                 warm_up = i32(jnp.minimum(affordable, WARM_UP_BATCHES))
         return GradientState(
             policy=_acting(problem, actor),
@@ -186,19 +175,23 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
         problem = problem.frozen().for_learning()
         total = i32(EXACT_ITERATIONS if self.iterations is None else self.iterations)
         if not self.exact:
-            batches = jnp.ceil(state.meter.limit.rounded() / (self.lanes * self.length))
+            batches = jnp.ceil(
+                state.meter.limit.rounded() / (self._lanes(state.meter) * self.length)
+            )
             total = i32(jnp.minimum(batches, 2.0**30))
-        until = state.iterations - (-total // self.max_updates)
+        each, longer = jnp.divmod(total, self.max_updates)
+        until = state.iterations + jnp.maximum(each + (state.iterations < longer * (each + 1)), 1)
 
         def able(now: GradientState) -> jax.Array:
             if self.exact:
                 return now.iterations < total
             return now.meter.affordable(1, self.length) > 0
 
-        def going(now: GradientState) -> jax.Array:
-            return (state.stop == Stop.RUNNING) & able(now) & (now.iterations < until)
+        def going(carry: tuple[GradientState, Any]) -> jax.Array:
+            return (state.stop == Stop.RUNNING) & able(carry[0]) & (carry[0].iterations < until)
 
-        def iterate(now: GradientState) -> GradientState:
+        def iterate(carry: tuple[GradientState, Any]) -> tuple[GradientState, Any]:
+            now = carry[0]
             annealing = f32(1) if self.exact else now.meter.left / now.meter.limit.rounded()
             batch, now = self.next_batch(problem, now, annealing)
             key, meter = now.meter.split()
@@ -211,14 +204,14 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
                 actor=actor,
                 moments=moments,
                 iterations=now.iterations + 1,
-            )
+            ), batch.movement(now.actor, actor)
 
-        after = jax.lax.while_loop(going, iterate, state)
+        after, (entropy, kl) = jax.lax.while_loop(going, iterate, (state, (f32(jnp.nan),) * 2))
         stop = stop_reason(
             state.stop, after.meter, {Stop.ITERATIONS if self.exact else Stop.BUDGET: ~able(after)}
         )
         updated = after.iterations > state.iterations
-        info = Info(updated, estimated_return=unit * after.estimated_return)
+        info = Info(updated, estimated_return=unit * after.estimated_return, entropy=entropy, kl=kl)
         return after._replace(stop=stop), info
 
     def next_batch(
@@ -230,7 +223,7 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
             return batch, state._replace(estimated_return=value)
         critic, moments, walkers = state.learner
         taken, lanes, walkers, meter = sample_trajectories(
-            problem, state.policy, walkers, state.meter, self.lanes, self.length
+            problem, state.policy, walkers, state.meter, self._lanes(state.meter), self.length
         )
         targets = critic.targets(problem, taken, self.trace_decay)
         advantages = targets - critic.values(problem, taken.state, taken.time)
@@ -248,6 +241,9 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
         learner = Sampling(critic._replace(params=params), moments, walkers)
         value = self._estimated_return(problem, state, taken, lanes)
         return batch, state._replace(meter=meter, learner=learner, estimated_return=value)
+
+    def _lanes(self, meter: Meter) -> jax.Array:
+        return i32(jnp.clip(meter.limit.rounded() / (FEWEST_BATCHES * self.length), 1, self.lanes))
 
     def _estimated_return(
         self, problem: MDP, state: GradientState, taken: Trajectories, lanes: jax.Array

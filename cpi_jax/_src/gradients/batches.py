@@ -12,6 +12,8 @@ from cpi_jax._src.policies.networks import Actor
 from cpi_jax._src.world.mdp import MDP, View
 from cpi_jax._src.world.table import TabularMDP
 
+WATCHED_ROWS = 256
+
 
 class Batch(NamedTuple):
     """∇J_μ = Σ weight·advantage·∇ln π(action|state) over its rows, exactly or in the long run.
@@ -54,6 +56,14 @@ class Batch(NamedTuple):
 
     def entropy(self, actor: Actor, heads: jax.Array) -> jax.Array:
         return (self.by_view(self.shares()) * actor.entropies(heads)).sum()
+
+    def movement(self, old: Actor, new: Actor) -> tuple[jax.Array, jax.Array]:
+        """On some of the rows: the new actor's entropy, and its KL divergence from the old one."""
+        rows = len(self.weight)
+        part = self.rows(jnp.arange(0, rows, (rows // WATCHED_ROWS) | 1))
+        before, after = part.heads(old), part.heads(new)
+        log_ratio = part.taken(new, after) - part.taken(old, before)
+        return part.entropy(new, after), part.mean(jnp.expm1(log_ratio) - log_ratio)
 
     def spread(self) -> jax.Array:
         """The root mean square advantage, or 1 if that is 0."""

@@ -107,16 +107,6 @@ class NPG(ActorCritic, kw_only=True):
         if self.learning_rate is not None and not self.exact:
             raise InputError("Sampled npg sizes its steps by step_kl, not by a learning rate.")
 
-    def _unused(self, problem: MDP, policy: Policy) -> dict[str, str]:
-        found = super()._unused(problem, policy)
-        if self.exact:
-            found["step_kl"] = "exact steps are sized by learning_rate"
-        if self._looks_up(problem):
-            found |= dict.fromkeys(
-                ["damping", "solver_steps"], "a table's Fisher matrix is diagonal"
-            )
-        return found
-
     def first_moments(self, params: Params) -> None:
         return None
 

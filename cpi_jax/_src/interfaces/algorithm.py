@@ -4,24 +4,25 @@ import abc
 import dataclasses
 import enum
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from cpi_jax._src.base.control import xp
 from cpi_jax._src.base.count import LARGEST, Count
-from cpi_jax._src.base.errors import InputError, check_count, warn_of_no_effect
+from cpi_jax._src.base.errors import InputError, check_count
 from cpi_jax._src.base.freeze import thawed
-from cpi_jax._src.base.purity import call_watched, is_users
-from cpi_jax._src.base.pytree import Pytree, i32, is_traced, static
+from cpi_jax._src.base.purity import is_users
+from cpi_jax._src.base.pytree import Pytree, f32, i32, is_traced, static
 from cpi_jax._src.engine.meter import Meter
 from cpi_jax._src.policies.coerce import PolicyLike, as_problem, as_stored, is_plain_table
 from cpi_jax._src.policies.policy import Policy, fingerprint
 from cpi_jax._src.world.mdp import MDP
 
 REPORT_SHARE = 0.1  # Of δ: left for the intervals in the report.
-NO_STEPS = "no simulator step is taken"
+REPORT_STEPS = 0.05  # Of `solve`'s budget: kept for that report, unless it is exact.
 UNKNOWN = np.float32("nan")
 
 
@@ -43,10 +44,12 @@ class Info(Pytree):
     Attributes:
         updated: whether the policy changed.
         alpha: the weight given to the greedy policy.
-        gain_at_least: a certified lower bound on the gain in J_μ.
-        estimated_return: the algorithm's own estimate of the new J_μ. It is not certified.
-        replaces: the update takes the place of all earlier ones, and its gain is over the first
-            policy.
+        gain_at_least: a certified lower bound on the gain over the policy before.
+        over_first: that gain is over the first policy instead.
+        floor: that of the bound, if the evidence is floored.
+        estimated_return: the algorithm's own estimate of its policy's return. It is not certified.
+        learner_return, entropy, kl: for the curve: the return in a learner's own rollouts, its
+            policy's entropy there, and the KL divergence of its last gradient update.
     """
 
     updated: jax.Array
@@ -54,11 +57,20 @@ class Info(Pytree):
     alpha: Any = UNKNOWN
     gain_at_least: Any = UNKNOWN
     estimated_return: Any = UNKNOWN
-    replaces: Any = False
+    over_first: Any = False
+    floor: Any = UNKNOWN
+    learner_return: Any = UNKNOWN
+    entropy: Any = UNKNOWN
+    kl: Any = UNKNOWN
 
-    def counted(self, updates: jax.Array) -> jax.Array:
-        """The length of a history of `updates` entries, after this step."""
-        return jnp.where(self.updated & self.replaces, 0, updates) + i32(self.updated)
+    def as_arrays(self) -> "Info":
+        flags = {name: xp.asarray(getattr(self, name), bool) for name in ("updated", "over_first")}
+        return jax.tree.map(f32, self)._replace(**flags)
+
+    def beside(self, learner: "Info") -> "Info":
+        """With the figures of the learner that made the proposal."""
+        figures = {"entropy": learner.entropy, "kl": learner.kl}
+        return self._replace(learner_return=learner.estimated_return, **figures)
 
 
 class Claims(Pytree):
@@ -67,10 +79,11 @@ class Claims(Pytree):
     An algorithm's own bounds may spend 0.9·`delta`. `solve` spends the rest on its report.
 
     Attributes:
-        gain_at_least, start_gain_at_least: over the first policy, in J_μ and in J_D.
+        gain_at_least, gain_from: over the first policy, from "restart" or from "start".
+        start_gain_at_least: the same from D.
         first_order_gain_at_most: on the slope of J_μ towards any other policy.
         start_loss_at_most: the margin that every update was held to, in J_D.
-        unseen_share: asymptotic bounds are blind to losses in less than this share of episodes.
+        floor, unseen_share, start_floor, start_unseen_share, looked_ahead: as in a `Certificate`.
     """
 
     delta: Any
@@ -78,22 +91,40 @@ class Claims(Pytree):
     first_order_gain_at_most: Any = math.inf
     start_loss_at_most: Any = math.inf
     start_gain_at_least: Any = -math.inf
-    unseen_share: Any = None
+    unseen_share: Any = math.nan
+    _: dataclasses.KW_ONLY
+    gain_from: str = static(default="restart")
+    floor: Any = math.nan
+    start_floor: Any = math.nan
+    start_unseen_share: Any = math.nan
+    looked_ahead: Any = math.nan
 
 
-class Shortfall(NamedTuple):
-    """For advice, if nothing is accepted. The estimates are NaN if no proposal was tested.
+class Review(NamedTuple):
+    """What the gate knows beyond its claims, for a report. The estimates are NaN if none was made.
 
     Attributes:
-        faults: how many proposals were broken.
-        gain, error: the best proposal's estimated gain, and its standard error.
+        first: the first policy, in the shape of the result.
+        candidate, has_candidate: the best policy that was not proved.
+        figures: `[2, 3, 3]`: a `Bound`'s, from D and from μ.
+        gain, error, worst: the last candidate's estimated gain, its error, and its worst episode.
+        rare_loss: that episode lost many times what any other gained.
         steps: what a test would need to show that gain.
+        broken, flat, setback: as in the gate's `Notes`.
     """
 
-    faults: jax.Array
-    gain: jax.Array
-    error: jax.Array
-    steps: jax.Array
+    first: Policy
+    candidate: Policy
+    has_candidate: Any
+    figures: Any
+    gain: Any
+    error: Any
+    worst: Any
+    rare_loss: Any
+    steps: Any
+    broken: Any
+    flat: Any
+    setback: Any
 
 
 class AlgorithmState(Protocol):
@@ -118,6 +149,7 @@ class Algorithm(Pytree, abc.ABC, kw_only=True):
     """
 
     name: ClassVar[str] = "custom"
+    _made_of_kernels: ClassVar[bool] = False  # The host can drive its `step`, uncompiled.
     max_updates: int = static(default=256)
 
     def __post_init__(self) -> None:
@@ -130,12 +162,7 @@ class Algorithm(Pytree, abc.ABC, kw_only=True):
         # A policy that was selected on some samples must not be tested on them again, even if the
         # run that continues from it has the same seed.
         key = jax.random.fold_in(key, fingerprint(policy))
-        return self._started(problem, policy, Meter.of(key, limit))
-
-    def _started(self, problem: MDP, policy: Policy, meter: Meter) -> Any:
-        # A user's algorithm may build policies from the same function, which must then match.
-        own = thawed(policy) if is_users(self.first_state) else policy
-        return call_watched(self.first_state, problem, own, meter)
+        return call_extension(self.first_state, problem, policy, Meter.of(key, limit))
 
     @abc.abstractmethod
     def first_state(self, problem: MDP, policy: Policy, meter: Meter) -> Any:
@@ -158,13 +185,6 @@ class Algorithm(Pytree, abc.ABC, kw_only=True):
     def preflight(self, problem: MDP, policy: Policy, budget: Count) -> None:
         """Refuse, before any work, what cannot succeed. The arguments may be traced."""
 
-    def _unused(self, problem: MDP, policy: Policy) -> dict[str, str]:
-        """The options that cannot matter on this problem and first policy, each with the reason.
-
-        Among them may be "budget", "seed", and a chooser's as "chooser.NAME".
-        """
-        return {}
-
     def default_budget(self, problem: MDP) -> int:
         """Steps that take a few minutes at most on two cores."""
         if problem.on_host:
@@ -175,8 +195,31 @@ class Algorithm(Pytree, abc.ABC, kw_only=True):
         """What is certified so far, or None for a method that certifies nothing."""
         return None
 
-    def shortfall(self, problem: MDP, state: Any) -> Shortfall | None:
+    def _report_share(self, problem: MDP) -> float:
+        """Of the budget: what `solve` keeps back to evaluate the result."""
+        return REPORT_STEPS
+
+    def _review(self, problem: MDP, state: Any) -> Review | None:
         return None
+
+    def _interrupted(self, problem: MDP, state: Any) -> Any:
+        """The state to report on, if the run is cut off at this one."""
+        return state
+
+    def _prepare(self, problem: MDP, state: Any) -> None:
+        """Where the host drives: begin to compile the kernels of `step`."""
+
+
+def call_extension(method: Callable[..., Any], problem: MDP, *arguments: Any) -> Any:
+    """Call a method of an algorithm or a chooser, which may be a user's.
+
+    That gets a problem which it cannot step uncounted, and policies with its own functions in
+    them, since it may build others from those, which must then match.
+    """
+    if not is_users(method):
+        return method(problem, *arguments)
+    given = arguments if method.__name__ != "first_state" else map(thawed, arguments)
+    return method(problem.sealed(), *given)
 
 
 def check_algorithm(algorithm: Any) -> None:
@@ -187,25 +230,14 @@ def check_algorithm(algorithm: Any) -> None:
         raise InputError(f"Expected an algorithm such as CPI(), not {algorithm!r}.{hint}")
 
 
-def warn_of_unused_options(algorithm: Any, unused: dict[str, str], **given: Any) -> None:
-    """Of those that differ from their default. `given` says if others, such as the seed, do."""
-    for name, reason in unused.items():
-        if given.get(name) or _was_set(algorithm, *name.split(".")):
-            warn_of_no_effect(name, reason)
-
-
-def _was_set(owner: Any, name: str, inner: str | None = None) -> bool:
-    field = getattr(owner, "__dataclass_fields__", {}).get(name)
-    if field is None or (value := getattr(owner, name)) is None:
-        return False
-    if inner is not None:
-        return _was_set(getattr(value, "algorithm", value), inner)
-    return not is_traced(value) and not np.array_equal(value, field.default)
+def first_reason(reasons: dict[Stop, Any]) -> Any:
+    found = Stop.RUNNING
+    for reason, holds in reversed(reasons.items()):
+        found = xp.where(holds, reason.value, found)
+    return i32(found)
 
 
 def stop_reason(before: jax.Array, meter: Meter, reasons: dict[Stop, Any]) -> jax.Array:
     """The first of `reasons` that holds. A fault outranks them, and a stopped run stays so."""
-    found = jnp.select(
-        [meter.faults != 0, *reasons.values()], [Stop.FAILED, *reasons], Stop.RUNNING
-    )
-    return i32(jnp.where(before == Stop.RUNNING, found, before))
+    found = xp.where(meter.faults != 0, Stop.FAILED.value, first_reason(reasons))
+    return i32(xp.where(before == Stop.RUNNING, found, before))

@@ -1,14 +1,14 @@
 """The interface of a greedy policy chooser."""
 
 import abc
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 
 from cpi_jax._src.base.count import Count
-from cpi_jax._src.base.purity import call_watched
 from cpi_jax._src.base.pytree import Pytree, f32
 from cpi_jax._src.engine.meter import Meter
+from cpi_jax._src.interfaces.algorithm import Info, call_extension
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.world.mdp import MDP
 
@@ -20,25 +20,29 @@ class Chooser(Pytree, abc.ABC):
     average reaches them as a problem with a discount near 1.
     """
 
+    _learns_alone: ClassVar[bool] = False  # Its proposals do not depend on the accepted policy.
+
     def init(self, problem: MDP, key: jax.Array) -> Any:
         """What the chooser remembers between rounds: any pytree of fixed shape."""
         return None
 
-    def first_memory(self, problem: MDP, policy: Policy, meter: Meter) -> tuple[Any, Meter]:
+    def _first_memory(self, problem: MDP, policy: Policy, meter: Meter) -> tuple[Any, Meter]:
         """`init`, for a chooser that needs the first policy or simulator steps to start."""
         key, meter = meter.split()
-        return call_watched(self.init, problem, key), meter
+        return call_extension(self.init, problem, key), meter
 
     def _preflight(self, problem: MDP, policy: Policy, budget: Count) -> None:
         """Refuse a problem that it cannot learn on."""
 
-    def _unused(self, problem: MDP, policy: Policy) -> dict[str, str]:
-        """As for an `Algorithm`."""
-        return {}
-
     def _like(self, problem: MDP, policy: Policy, memory: Any, meter: Meter) -> Any:
         """A policy with the shapes of a proposal."""
-        return call_watched(self.choose, problem, policy, memory, meter, f32(0))[0]
+        return self._propose(problem, policy, memory, meter, f32(0))[0]
+
+    def _propose(
+        self, problem: MDP, policy: Policy, memory: Any, meter: Meter, effort: jax.Array
+    ) -> tuple[Policy, Any, Meter, Info]:
+        """`choose`, and the figures of any learning that it did."""
+        return *call_extension(self.choose, problem, policy, memory, meter, effort), Info(False)
 
     @abc.abstractmethod
     def choose(

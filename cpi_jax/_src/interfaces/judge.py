@@ -1,4 +1,4 @@
-"""The interface of a judge, which decides how much of a proposal to mix in."""
+"""A proposal, and the interface of a judge, which sets α by a rule and not by the gate's test."""
 
 import abc
 import dataclasses
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from cpi_jax._src.base.pytree import select
 from cpi_jax._src.engine.meter import Meter
 from cpi_jax._src.interfaces.algorithm import Info, Stop
 from cpi_jax._src.policies.policy import Improvable, Policy
@@ -30,22 +31,31 @@ class Proposal(NamedTuple):
     """The update would be (1 − α)·base + α·newcomer.
 
     Attributes:
-        base: the present policy, compressed if it is a full mixture.
+        base: the present policy. It is compressed before a step, if it is a full mixture.
         sound: False once `newcomer` is known to give NaN or an action that is not allowed.
-        steps: what the chooser spent on it.
+        differs: False if it is known to be the present policy.
+        steps, info: what the chooser spent on it, and its own figures.
+        likeliest: a learner's policy, by its likeliest actions.
     """
 
     base: Improvable
     newcomer: Policy
     sound: jax.Array
+    differs: jax.Array
     steps: jax.Array
+    info: Info
+    likeliest: Policy | None
+
+    def mixed(self, alpha: Any, likeliest: Any) -> Improvable:
+        if self.likeliest is None:
+            return self.base.mixed(self.newcomer, alpha)
+        return self.base.mixed(select(likeliest, self.likeliest, self.newcomer), alpha)
 
 
 class Decision(NamedTuple):
-    """If `info.updated`, `newcomer` is mixed in by `info.alpha`. Any of `endings` ends the run."""
+    """If `info.updated`, the proposal is mixed in by `info.alpha`. Any of `endings` ends the run."""
 
     info: Info
-    newcomer: Policy
     endings: dict[Stop, Any]
     record: Any
 
@@ -56,8 +66,8 @@ class Judge(abc.ABC):
 
     problem: MDP
 
-    def first_record(self, first: Policy, like: Policy, meter: Meter) -> Any:
-        """Any pytree of fixed shape. `like` has the shapes of a proposal."""
+    def first_record(self) -> Any:
+        """Any pytree of fixed shape."""
         return None
 
     @abc.abstractmethod

@@ -1,38 +1,52 @@
-"""Certified Conservative Policy Iteration: the loop, with the gate as its judge."""
+"""Certified Conservative Policy Iteration: its options, and the gate that they make."""
 
-from typing import ClassVar
+import functools
+from typing import Any, ClassVar
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 
+from cpi_jax._src import theory
+from cpi_jax._src.base.control import Kernel, parallel_kernel, xp
 from cpi_jax._src.base.count import Count
-from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.base.pytree import Scalar, f32, static
-from cpi_jax._src.certify.gate import Gate
-from cpi_jax._src.certify.pacing import Doubling, Scheduled
+from cpi_jax._src.base.errors import InputError, check_choice
+from cpi_jax._src.base.pytree import Scalar, f32, select, static
 from cpi_jax._src.choosers.learned import PolicySearch
-from cpi_jax._src.choosers.learner import Learner, default_learner
+from cpi_jax._src.choosers.learner import default_learner
 from cpi_jax._src.choosers.pooled import Pooled
+from cpi_jax._src.engine.meter import Meter
 from cpi_jax._src.engine.samples import BLOCK
-from cpi_jax._src.interfaces.algorithm import Claims, Shortfall
+from cpi_jax._src.gate.round import Gate
+from cpi_jax._src.gate.schedule import Doubling, Schedule, Steady
+from cpi_jax._src.gate.state import State
+from cpi_jax._src.gate.tally import prepare_gathering
+from cpi_jax._src.gate.world import World
+from cpi_jax._src.interfaces.algorithm import Claims, Info, Review
 from cpi_jax._src.interfaces.chooser import Chooser
-from cpi_jax._src.interfaces.judge import LoopState
-from cpi_jax._src.methods.loop import CertifyingAlgorithm
+from cpi_jax._src.methods.loop import CertifyingAlgorithm, propose
+from cpi_jax._src.methods.stop_rule import StopRule
 from cpi_jax._src.policies.coerce import is_plain_table
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.table import TabularMDP
 
+RARE = 20
+SOURCES = "start", "restart"
+OTHER_SOURCE_STEPS = 0.015  # Of `solve`'s budget: for the report's figures from μ.
+_learning, _choosing = Kernel(propose), parallel_kernel(propose)  # A learner steps on one device.
+
 
 class CPI(CertifyingAlgorithm, kw_only=True):
-    """Takes proposals from a chooser, and keeps only what is shown to raise J_μ.
+    """Takes proposals from a chooser, and keeps only what is shown to gain.
 
     Attributes:
         delta: the probability that any claim of the run is false.
+        gain_from: "start" tests gains in J_D, and "restart" in J_μ alone, as the paper does.
+            Default: "start" with a `Learner`, and "restart" with a tolerance. Any other chooser's
+            updates gain in J_μ, and the result is returned only if it does not lose in J_D.
         tolerance: stop as converged once the first-order gain is shown to be below this.
         epsilon: the same in the paper's normalised units: tolerance = 2ε/(1 − γ)².
-        start_margin: also require that each policy is shown to lose less than this from the start
-            distribution, against the first policy.
+        start_margin: where gains are in J_μ, require that each policy is shown to lose less than
+            this in J_D, against the first policy.
         chooser: proposes policies. Default: `Pooled` on a table without features. Otherwise a
             `Learner` that needs no tuning, or `PolicySearch` if there is a tolerance.
         patience: stop as stalled after this many doublings of the sample sizes bring nothing. With
@@ -45,6 +59,8 @@ class CPI(CertifyingAlgorithm, kw_only=True):
     """
 
     name: ClassVar[str] = "cpi"
+    _made_of_kernels: ClassVar[bool] = True
+    gain_from: str | None = static(default=None)
     start_margin: Scalar | None = None
     patience: int = 6
     first_order: bool | None = static(default=None)
@@ -55,10 +71,14 @@ class CPI(CertifyingAlgorithm, kw_only=True):
         self._check_number("start_margin", 0, ends="()")
         self._check_count("patience", 0, 60)
         self._check_count("block_size", 32, 2**16)
+        if self.gain_from is not None:
+            check_choice("gain_from", self.gain_from, SOURCES)
         if not isinstance(self.first_order, bool | None):
             raise InputError(f"first_order must be True or False, not {self.first_order!r}.")
         if self.first_order is False and self._has_tolerance:
             raise InputError("A tolerance is a bound on the first-order gain, so it needs one.")
+        if self.gain_from == "start" and self._has_tolerance:
+            raise InputError('A tolerance is about the gain from restarts: gain_from="restart".')
 
     def preflight(self, problem: MDP, policy: Policy, budget: Count) -> None:
         if self._has_tolerance or self.first_order:
@@ -72,36 +92,98 @@ class CPI(CertifyingAlgorithm, kw_only=True):
             return Pooled()
         return PolicySearch() if self._has_tolerance else default_learner(problem, budget)
 
-    def judge(self, problem: MDP, chooser: Chooser) -> Gate:
+    def first_state(self, problem: MDP, policy: Policy, meter: Meter) -> State:
+        return self._gate(problem, meter).first_state(*self._beginning(problem, policy, meter))
+
+    def step(self, problem: MDP, state: State) -> tuple[State, Info]:
+        state, info = self._gate(problem.frozen(), state.meter).round(state)
+        return state, info._replace(estimated_return=state.notes.value)
+
+    def claims(self, state: State) -> Claims:
+        own, start, slope, looked_ahead = state.proved
+        margin = f32(np.inf if self.start_margin is None else self.start_margin)
+        bounds = own.gain, slope, margin, start.gain
+        return Claims(
+            f32(self.delta),
+            *(xp.where(state.meter.faults == 0, bound, np.nan) for bound in bounds),
+            gain_from=state.gain_from,
+            floor=own.floor.level,
+            unseen_share=own.floor.unseen_share,
+            start_floor=start.floor.level,
+            start_unseen_share=start.floor.unseen_share,
+            looked_ahead=looked_ahead,
+        )
+
+    def _gate(self, problem: MDP, meter: Meter) -> Gate:
+        world, chooser = World(problem, self.block_size), self.chooser_for(problem, meter.limit)
+        learns_alone, accuracy = chooser._learns_alone, self._accuracy(problem)
         usual = self._has_tolerance or (
             isinstance(problem, TabularMDP) and problem.is_as_in_the_paper
         )
         bounding = usual if self.first_order is None else self.first_order
-        accuracy, kind = (
-            self._accuracy(problem),
-            Scheduled if isinstance(chooser, Learner) else Doubling,
+        schedule: Schedule = Doubling(world, self.patience, bounding, accuracy)
+        if learns_alone:
+            schedule = Steady(world, self.patience, bounding)
+        # ε²/(72R) in units of the return. It bounds the number of updates.
+        least_gain = f32(0)
+        if self._has_tolerance:
+            least_gain = theory.conservative_gain(
+                accuracy / 3, xp.maximum(problem.return_width(), 1e-30)
+            )
+        by_default = self.gain_from is None and not self._has_tolerance
+        limits = self._own_delta, accuracy, least_gain, self.start_margin is None, self.block_size
+        return Gate(
+            world=world,
+            schedule=schedule,
+            propose=functools.partial(_learning if learns_alone else _choosing, problem, chooser),
+            learns_alone=learns_alone,
+            stop_rule=StopRule(problem, schedule, *limits) if bounding else None,
+            delta=self._own_delta,
+            from_start=self.gain_from == "start" or (by_default and learns_alone),
+            guarded=by_default,
+            start_margin=self.start_margin,
+            least_gain=least_gain,
+            over_first=not problem.bounded or (learns_alone and not self._has_tolerance),
+            max_updates=self.max_updates,
         )
-        pace = kind(problem, accuracy, self.patience, bounding)
-        limits = self.start_margin, self.max_updates, self.block_size
-        return Gate(problem, self._own_delta, accuracy, *limits, pace)
 
-    def claims(self, state: LoopState) -> Claims:
-        (gain, start_gain, unseen), slope = (
-            state.record.proved,
-            state.record.first_order_gain_at_most,
+    def _report_share(self, problem: MDP) -> float:
+        return 0 if problem.restarts_at_start() else OTHER_SOURCE_STEPS
+
+    def _review(self, problem: MDP, state: State) -> Review:
+        gate, notes, (own, start, *_) = self._gate(problem, state.meter), state.notes, state.proved
+        outlook, candidate = notes.outlook, state.candidate
+        gain, error, worst = (
+            xp.where(outlook.gains.samples > 0, figure, np.nan)
+            for figure in (outlook.gains.mean, outlook.gains.error, outlook.gains.least)
         )
-        margin = f32(jnp.inf if self.start_margin is None else self.start_margin)
-        bounds = gain, slope, margin, jnp.where(state.updates == 0, 0, start_gain)
-        sound = state.meter.faults == 0
-        bounds = jax.tree.map(lambda bound: jnp.where(sound, bound, jnp.nan), bounds)
-        return Claims(f32(self.delta), *bounds)._replace(unseen_share=unseen)
+        from_restart = not gate.from_start or problem.restarts_at_start()
+        return Review(
+            first=state.first,
+            candidate=candidate.policy,
+            has_candidate=candidate.exists & candidate.unproved & ((own.gain <= 0) | (gain > 0)),
+            figures=xp.stack(
+                [start.figures, select(from_restart, own.figures, np.nan * own.figures)]
+            ),
+            gain=gain,
+            error=error,
+            worst=xp.fmin(worst, notes.rare_loss),
+            rare_loss=xp.fmin(worst, notes.rare_loss)
+            < -RARE * xp.maximum(outlook.gains.most, abs(gain)),
+            steps=outlook.steps_to_show(gate.world, gain),
+            broken=notes.broken,
+            flat=notes.flat,
+            setback=notes.setback,
+        )
 
-    def shortfall(self, problem: MDP, state: LoopState) -> Shortfall:
-        spending = state.record.spending
-        best, seen = spending.best, spending.best.cost > 0
-        steps = best.steps_to_show(problem.return_width(), best.gain)
-        estimates = (jnp.where(seen, each, jnp.nan) for each in (best.gain, best.error, steps))
-        return Shortfall(spending.faults, *estimates)
+    def _interrupted(self, problem: MDP, state: State) -> State:
+        return self._gate(problem, state.meter).confirm(state, None)
+
+    def _prepare(self, problem: MDP, state: State) -> None:
+        gate: Any = self._gate(problem, state.meter)
+        kernel, given = gate.propose.func, gate.propose.args
+        kernel.prepare(*given, state.policy, state.memory, state.meter, f32(0), f32(0))
+        prepare_gathering(gate.world, [state.policy] * 2, gate.levels, state.meter.key)
 
     @property
     def _has_tolerance(self) -> bool:

@@ -6,19 +6,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cpi_jax._src.base.control import Kernel, is_host_driven, parallel_kernel, xp
 from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.kernels import in_turn
-from cpi_jax._src.base.purity import call_watched, is_users
-from cpi_jax._src.base.pytree import Pytree, f32, i32, parts_of, select
+from cpi_jax._src.base.purity import is_users
+from cpi_jax._src.base.pytree import Pytree, f32, i32, parts_of, put
 from cpi_jax._src.interfaces.algorithm import (
     Algorithm,
     AlgorithmState,
     Claims,
     Info,
-    Shortfall,
+    Review,
     Stop,
+    call_extension,
     check_algorithm,
-    warn_of_unused_options,
 )
 from cpi_jax._src.policies.coerce import PolicyLike, as_problem, is_plain_table
 from cpi_jax._src.policies.policy import Policy
@@ -27,6 +28,9 @@ from cpi_jax._src.world.terms import Terms
 
 if TYPE_CHECKING:
     import pandas
+
+IDLE_ROUNDS = 160  # A curve has room for so many rounds without an update.
+FRAMED = "alpha", "gain_at_least", "estimated_return", "floor", "over_first"
 
 
 class Inputs(NamedTuple):
@@ -50,6 +54,21 @@ class History(Pytree):
     alpha: jax.Array
     gain_at_least: jax.Array
     estimated_return: jax.Array
+    floor: jax.Array
+    over_first: jax.Array
+    from_start: jax.Array
+
+
+class Curve(Pytree):
+    """One row for each round, then padding. If there are too many, the last row is overwritten."""
+
+    steps: Count
+    learner_return: jax.Array
+    accepted_return: jax.Array
+    gain_at_least: jax.Array
+    alpha: jax.Array
+    entropy: jax.Array
+    kl: jax.Array
 
 
 class Run(Pytree):
@@ -58,8 +77,9 @@ class Run(Pytree):
     Attributes:
         state: the algorithm's own state.
         updates: how many entries of `history` are filled. The rest have 0 steps and NaN.
-        history: `simulator_steps`, `alpha`, `gain_at_least` and `estimated_return`, each
-            `[max_updates]`. Here a return is always in rewards: costs are negated.
+        history: `simulator_steps`, `alpha`, `gain_at_least`, `estimated_return` and `floor`, each
+            `[max_updates]`, and whether each gain is `over_first` and `from_start`. Here a return
+            is always in rewards: costs are negated.
         certificate: its `Claims`, or None.
     """
 
@@ -67,14 +87,15 @@ class Run(Pytree):
     updates: jax.Array
     history: History
     certificate: Claims | None
-    _shortfall: Shortfall | None = None
+    _curve: Curve
+    _rounds: jax.Array
+    _review: Review | None = None
     _terms: Terms | None = None
 
     @property
     def policy(self) -> Policy:
         """The last policy. For a batch of runs, use it under `vmap`."""
-        policy, layout = self.state.policy, self._terms and self._terms.layout
-        return policy._replace(_layout=layout) if layout else policy
+        return self._for_users(self.state.policy)
 
     @property
     def stop(self) -> jax.Array:
@@ -90,6 +111,10 @@ class Run(Pytree):
     def simulator_steps(self) -> Count:
         """Read it with `int` or `np.asarray`."""
         return self.state.meter.spent
+
+    def _for_users(self, policy: Policy) -> Policy:
+        layout = self._terms and self._terms.layout
+        return policy._replace(_layout=layout) if layout else policy
 
     def to_frame(self) -> "pandas.DataFrame":
         """Outside `jit`: for each run, a row at step 0, one for each update, and one at its end.
@@ -110,15 +135,17 @@ class Run(Pytree):
         history, claims, zeros = self.history, self.certificate, 0 * updates
         columns = {
             "simulator_steps": framed(history.simulator_steps, zeros, self.simulator_steps),
-            **{name: framed(getattr(history, name)) for name in list(vars(history))[1:]},
+            **{name: framed(getattr(history, name)) for name in FRAMED},
         }
-        totals = np.cumsum(np.asarray(history.gain_at_least), -1)
+        sums = np.cumsum(gains := np.asarray(history.gain_at_least), -1)
+        totals = sums - np.fmax.accumulate(np.where(history.over_first, sums - gains, 0), -1)
         ends = (blank, blank) if claims is None else (zeros, claims.gain_at_least)
         columns["total_gain_at_least"] = framed(totals, *ends)
         run, place = np.indices(columns["alpha"].shape)
         kept = (place <= updates) | (place == place.max())
         columns = {"run": run, "update": np.minimum(place, updates)} | columns
         columns["stop_reason"] = np.ravel(self.stop_reason)[run]
+        columns["over_first"] = columns["over_first"] == 1
         return pandas.DataFrame({name: column[kept] for name, column in columns.items()})
 
 
@@ -149,72 +176,83 @@ def inputs_of(problem: MDP, algorithm: Algorithm, init: PolicyLike, budget: Any)
     check_algorithm(algorithm)
     problem = as_problem(problem)
     inputs = Inputs(problem, algorithm, *algorithm.checked_inputs(problem, init, budget))
-    warn_of_unused_options(algorithm, algorithm._unused(problem, inputs.first))
     if is_plain_table(problem) or not any(map(_is_users_code, parts_of(algorithm))):
         return inputs  # On a plain table, what is certified is stored as a table.
-    stored = jax.eval_shape(lambda inputs: begin(inputs, jax.random.key(0)).policy, inputs)
+    stored = jax.eval_shape(lambda inputs: _first_state(inputs, jax.random.key(0)).policy, inputs)
     stored = stored.frozen(problem.example_view())
     return inputs._replace(stored=jax.tree.map(lambda _: None, stored))
 
 
 def begin(inputs: Inputs, key: jax.Array) -> Run:
-    return summed_up(inputs, _begun(_in_float32(inputs), key))
+    state = (beginning if is_host_driven() else _first_state)(inputs, key)
+    size = inputs.algorithm.max_updates
+    history = History(*_blank(size, 4), *[xp.zeros(size, bool)] * 2)
+    return Run(state, i32(0), history, None, Curve(*_blank(size + IDLE_ROUNDS, 6)), i32(0))
 
 
-def advance(inputs: Inputs, now: Run) -> tuple[Run, Info]:
-    """One step of the algorithm, with its update recorded."""
-    after, info = _advanced(_in_float32(inputs), now)
-    return summed_up(inputs, after), info
+def advance(inputs: Inputs, now: Run) -> Run:
+    """One step of the algorithm, recorded."""
+    whole = is_host_driven() and not inputs.algorithm._made_of_kernels
+    state, info = (stepping if whole else _step)(inputs, now.state)
+    claims, steps, unknown = inputs.algorithm.claims(state), state.meter.spent, f32(np.nan)
+    from_start = xp.array(claims is not None and claims.gain_from == "start")
+    facts = info.alpha, info.gain_at_least, info.estimated_return, info.floor
+    entry = History(steps, *facts, info.over_first, from_start)
+    point = Curve(
+        steps=steps,
+        learner_return=info.estimated_return if claims is None else info.learner_return,
+        accepted_return=info.estimated_return,
+        gain_at_least=unknown if claims is None else claims.gain_at_least,
+        alpha=xp.where(info.updated, info.alpha, unknown),
+        entropy=info.entropy,
+        kl=info.kl,
+    )
+    last = len(now._curve.kl) - 1
+    history = put(now.history, xp.where(info.updated, now.updates, len(now.history.alpha)), entry)
+    curve = put(now._curve, xp.minimum(now._rounds, last), point)
+    return Run(state, now.updates + i32(info.updated), history, None, curve, now._rounds + 1)
 
 
 def summed_up(inputs: Inputs, run: Run) -> Run:
     """With what follows from its state."""
-    shortfall = inputs.algorithm.shortfall(inputs.problem, run.state)
-    terms = jax.tree.map(jnp.asarray, Terms.of(inputs.problem, inputs.algorithm.name))
-    claims = inputs.algorithm.claims(run.state)
-    return run._replace(certificate=claims, _shortfall=shortfall, _terms=terms)
+    problem, algorithm, state = inputs.problem, inputs.algorithm, run.state
+    terms = jax.tree.map(xp.asarray, Terms.of(problem, algorithm.name))
+    review = algorithm._review(problem, state)
+    return run._replace(certificate=algorithm.claims(state), _review=review, _terms=terms)
+
+
+def in_float32(inputs: Inputs) -> Inputs:
+    """Python's floats are weakly typed, and would be converted anew at each of many uses."""
+    return jax.tree.map(lambda x: f32(x) if jax.typeof(x).dtype == jnp.float32 else x, inputs)
 
 
 @jax.jit
 def _run(inputs: Inputs, key: jax.Array) -> Run:
     def whole() -> Run:
-        given = _in_float32(inputs)
+        given = in_float32(inputs)
         end = jax.lax.while_loop(
-            lambda now: now.stop == Stop.RUNNING,
-            lambda now: _advanced(given, now)[0],
-            _begun(given, key),
+            lambda now: now.stop == Stop.RUNNING, lambda now: advance(given, now), begin(given, key)
         )
         return summed_up(given, end)
 
     return in_turn(whole)
 
 
-def _begun(inputs: Inputs, key: jax.Array) -> Run:
-    problem, algorithm, first, budget, _ = inputs
-    state = algorithm.init(problem, key, budget=budget, init=first)
-    return Run(state, i32(0), _no_history(algorithm), None)
+def _first_state(inputs: Inputs, key: jax.Array) -> Any:
+    return inputs.algorithm.init(inputs.problem, key, budget=inputs.budget, init=inputs.first)
 
 
-def _advanced(inputs: Inputs, now: Run) -> tuple[Run, Info]:
-    algorithm = inputs.algorithm
-    state, info = call_watched(algorithm.step, inputs.problem, now.state)
-    entry = History(state.meter.spent, info.alpha, info.gain_at_least, info.estimated_return)
-    updates = info.counted(now.updates)
-    history = select(info.updated & info.replaces, _no_history(algorithm), now.history)
-    place = jnp.where(info.updated, updates - 1, algorithm.max_updates)
-    history = jax.tree.map(lambda old, new: old.at[place].set(new, mode="drop"), history, entry)
-    return Run(state, updates, history, None), info
+def _step(inputs: Inputs, state: Any) -> tuple[Any, Info]:
+    state, info = call_extension(inputs.algorithm.step, inputs.problem, state)
+    return state, info.as_arrays()
 
 
-def _in_float32(inputs: Inputs) -> Inputs:
-    """Python's floats are weakly typed, and would be converted anew at each of many uses."""
-    return jax.tree.map(lambda x: f32(x) if jax.typeof(x).dtype == jnp.float32 else x, inputs)
+beginning, stepping = Kernel(_first_state), parallel_kernel(_step)
 
 
-def _no_history(algorithm: Algorithm) -> History:
-    zeros = jnp.zeros(algorithm.max_updates, jnp.int32)
-    nans = jnp.full(algorithm.max_updates, jnp.nan, jnp.float32)
-    return History(Count(zeros, zeros), nans, nans, nans)
+def _blank(size: int, columns: int) -> list[Any]:
+    zeros = xp.zeros(size, xp.int32)
+    return [Count(zeros, zeros), *[xp.full(size, xp.nan, xp.float32)] * columns]
 
 
 def _is_users_code(part: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The loop of every method that mixes: a chooser proposes, and a judge decides."""
+"""What every method that mixes has in common: a chooser, and the way its proposals are taken."""
 
 import abc
 from typing import Any
@@ -9,28 +9,29 @@ import jax.numpy as jnp
 from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.noise import split
-from cpi_jax._src.base.purity import call_watched
 from cpi_jax._src.base.pytree import Scalar, f32, i32, select, static
 from cpi_jax._src.choosers.learned import PolicySearch
-from cpi_jax._src.choosers.learner import Learner
 from cpi_jax._src.choosers.pooled import Pooled
 from cpi_jax._src.engine.meter import Meter
+from cpi_jax._src.engine.returns import sample_returns
+from cpi_jax._src.gate.world import PROBED_STATES, World
 from cpi_jax._src.interfaces.algorithm import REPORT_SHARE, Algorithm, Info, Stop, stop_reason
 from cpi_jax._src.interfaces.chooser import Chooser
 from cpi_jax._src.interfaces.judge import Judge, LoopState, Proposal
 from cpi_jax._src.policies.coerce import as_stored, is_plain_table
 from cpi_jax._src.policies.mixture import Mixture
-from cpi_jax._src.policies.policy import Policy, checked_rows
+from cpi_jax._src.policies.networks import Greedy
+from cpi_jax._src.policies.policy import Improvable, Policy, checked_rows
 from cpi_jax._src.policies.table import TablePolicy, tabulate
 from cpi_jax._src.world.faults import Fault
-from cpi_jax._src.world.mdp import MDP, View
+from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.table import TabularMDP
 
-PROBED_STATES = 512  # From μ, for free: to vet a proposal, and to compress a mixture.
+TRIAL_EPISODES = 32
 
 
 class MixingAlgorithm(Algorithm, abc.ABC, kw_only=True):
-    """Its update is (1 − α)π + απ′, for a π′ from a chooser and an α from a judge."""
+    """Its update is (1 − α)π + απ′, for a π′ from a chooser."""
 
     chooser: Chooser | None = None
     capacity: int = static(default=8)
@@ -41,68 +42,57 @@ class MixingAlgorithm(Algorithm, abc.ABC, kw_only=True):
         if not isinstance(self.chooser, Chooser | None):
             raise InputError(f"Expected a chooser such as Regression(), not {self.chooser!r}.")
 
-    @abc.abstractmethod
-    def judge(self, problem: MDP, chooser: Chooser) -> Judge: ...
-
     def preflight(self, problem: MDP, policy: Policy, budget: Count) -> None:
         self.chooser_for(problem, budget)._preflight(problem.for_learning(), policy, budget)
-
-    def _unused(self, problem: MDP, policy: Policy) -> dict[str, str]:
-        own = self.chooser._unused(problem, policy) if self.chooser else {}
-        found = {f"chooser.{name}": reason for name, reason in own.items()}
-        if is_plain_table(problem):
-            found["capacity"] = "on a table, a mixture is one more table"
-        return found
-
-    def step(self, problem: MDP, state: LoopState) -> tuple[LoopState, Info]:
-        problem, meter = problem.frozen(), state.meter
-        chooser = self.chooser_for(problem, meter.limit)
-        judge = self.judge(problem, chooser)
-        key, chooser_key, probe_key = split(meter.key, 3)
-
-        # Choose. Its samples have keys of their own, so no test ever sees them.
-        effort, most = judge.allowance(state)
-        lent = meter.lend(chooser_key, most)
-        newcomer, memory, lent = _choose(problem, chooser, state.policy, state.memory, lent, effort)
-        meter = meter._replace(key=key).settle(lent)
-
-        # Judge. A full mixture is compressed first, so that what is tested is what is stored.
-        views = problem.restart_views(probe_key, PROBED_STATES)
-        newcomer, sound = _vetted(problem, state.policy, newcomer, views)
-        base = state.policy.making_room(views)
-        proposal = Proposal(base, newcomer, sound, lent.spent.rounded())
-        (info, newcomer, endings, record), meter = judge.decide(state, proposal, meter)
-
-        # Mix.
-        return LoopState(
-            policy=select(info.updated, base.mixed(newcomer, info.alpha), state.policy),
-            memory=memory,
-            record=record,
-            meter=meter,
-            rounds=state.rounds + 1,
-            updates=info.counted(state.updates),
-            stop=stop_reason(state.stop, meter, endings),
-        ), info
-
-    def first_state(self, problem: MDP, policy: Policy, meter: Meter) -> LoopState:
-        chooser = self.chooser_for(problem, meter.limit)
-        stored: Any
-        stored, meter = checked_first(problem, policy, meter)
-        memory, meter = chooser.first_memory(problem.for_learning(), stored, meter)
-        like = jax.eval_shape(
-            lambda: as_stored(problem, chooser._like(problem.for_learning(), stored, memory, meter))
-        )
-        record = self.judge(problem, chooser).first_record(stored, like, meter)
-        if not (is_plain_table(problem) and isinstance(stored, TablePolicy)):
-            crowded = not isinstance(chooser, Learner)  # That seldom takes less than a full step.
-            stored = Mixture.of(stored, like, self.capacity)._replace(crowded=crowded)
-        return LoopState(stored, memory, record, meter, i32(0), i32(0), i32(Stop.RUNNING))
 
     def default_chooser(self, problem: MDP, budget: Count) -> Chooser:
         return Pooled(plan=False) if is_plain_table(problem) else PolicySearch()
 
     def chooser_for(self, problem: MDP, budget: Count) -> Chooser:
         return self.chooser or self.default_chooser(problem, budget)
+
+    def _beginning(self, problem: MDP, policy: Policy, meter: Meter) -> tuple[Any, Any, Meter]:
+        """The first policy with room for proposals, and the chooser's first memory."""
+        chooser, learned = self.chooser_for(problem, meter.limit), problem.for_learning()
+        first, meter = checked_first(problem, policy, meter)
+        memory, meter = chooser._first_memory(learned, first, meter)
+        if is_plain_table(problem) and isinstance(first, TablePolicy):
+            return first, memory, meter
+        like = jax.eval_shape(
+            lambda: as_stored(problem, chooser._like(learned, first, memory, meter))
+        )
+        return Mixture.of(first, like, self.capacity), memory, meter
+
+
+class JudgedAlgorithm(MixingAlgorithm, abc.ABC, kw_only=True):
+    """One whose α comes from a judge's rule."""
+
+    @abc.abstractmethod
+    def judge(self, problem: MDP) -> Judge: ...
+
+    def first_state(self, problem: MDP, policy: Policy, meter: Meter) -> LoopState:
+        first, memory, meter = self._beginning(problem, policy, meter)
+        record = self.judge(problem).first_record()
+        return LoopState(first, memory, record, meter, i32(0), i32(0), i32(Stop.RUNNING))
+
+    def step(self, problem: MDP, state: LoopState) -> tuple[LoopState, Info]:
+        problem = problem.frozen()
+        chooser, judge = self.chooser_for(problem, state.meter.limit), self.judge(problem)
+        learned = state.policy, state.memory, state.meter, *judge.allowance(state)
+        proposal, memory, meter = propose(problem, chooser, *learned)
+        key, meter = meter.split()
+        proposal = proposal._replace(base=World(problem).making_room(state.policy, key))
+        sound, meter = _stays_sound(problem, proposal, meter, state.running)
+        (info, endings, record), meter = judge.decide(state, proposal._replace(sound=sound), meter)
+        return LoopState(
+            policy=select(info.updated, proposal.mixed(info.alpha, False), state.policy),
+            memory=memory,
+            record=record,
+            meter=meter,
+            rounds=state.rounds + 1,
+            updates=state.updates + i32(info.updated),
+            stop=stop_reason(state.stop, meter, endings),
+        ), info.beside(proposal.info)
 
 
 class CertifyingAlgorithm(MixingAlgorithm, abc.ABC, kw_only=True):
@@ -140,17 +130,30 @@ def checked_first(problem: MDP, policy: Policy, meter: Meter) -> tuple[Policy, M
     return policy, meter.charged(0, i32(~valid) * Fault.ACTION.value)
 
 
-def _choose(
-    problem: MDP, chooser: Chooser, policy: Policy, memory: Any, meter: Meter, effort: jax.Array
-) -> tuple[Policy, Any, Meter]:
-    problem = problem.for_learning()
-    newcomer, memory, meter = call_watched(chooser.choose, problem, policy, memory, meter, effort)
-    return as_stored(problem, newcomer), memory, meter
+def propose(
+    problem: MDP,
+    chooser: Chooser,
+    policy: Improvable,
+    memory: Any,
+    meter: Meter,
+    effort: Any,
+    most: Any,
+) -> tuple[Proposal, Any, Meter]:
+    """The chooser's samples have keys of their own, so no test ever sees them."""
+    key, chooser_key, probe_key = split(meter.key, 3)
+    learned, lent = problem.for_learning(), meter.lend(chooser_key, most)
+    newcomer, memory, lent, info = chooser._propose(learned, policy, memory, lent, effort)
+    newcomer, sound = _vetted(problem, policy, as_stored(learned, newcomer), probe_key)
+    differs = jnp.array(True)
+    if isinstance(policy, TablePolicy) and isinstance(newcomer, TablePolicy):
+        differs = (policy.table != newcomer.table).any()
+    sharpens = chooser._learns_alone and newcomer.sharpens
+    likeliest = newcomer.sharpened(jnp.array(True)) if sharpens else None
+    facts = sound, differs, lent.spent.rounded(), info.as_arrays(), likeliest
+    return Proposal(policy, newcomer, *facts), memory, meter._replace(key=key).settle(lent)
 
 
-def _vetted(
-    problem: MDP, policy: Policy, newcomer: Policy, views: View
-) -> tuple[Policy, jax.Array]:
+def _vetted(problem: MDP, policy: Policy, newcomer: Policy, key: jax.Array) -> tuple[Policy, Any]:
     """The proposal as it would be stored, and whether it seems sound. A test may know better."""
     if isinstance(policy, Mixture):  # Even two traces of one function may not compare equal.
         stored = jax.tree.structure(policy.components)
@@ -159,4 +162,17 @@ def _vetted(
         return newcomer.normalised(problem.mask if isinstance(problem, TabularMDP) else True)
     if isinstance(problem, TabularMDP):
         return newcomer, ~jnp.isnan(tabulate(problem, newcomer)).any()
+    views = problem.restart_views(key, PROBED_STATES)
     return newcomer, ~jnp.isnan(checked_rows(newcomer, views)).any()
+
+
+def _stays_sound(problem: MDP, proposal: Proposal, meter: Meter, wanted: Any) -> tuple[Any, Meter]:
+    """A judge runs no test, so the proposal is tried in a few episodes."""
+    if isinstance(problem, TabularMDP) or isinstance(proposal.newcomer, Greedy):
+        return proposal.sound, meter  # It was vetted in every state, or it cannot break.
+    world, (key, meter) = World(problem), meter.split()
+    count, steps = TRIAL_EPISODES * (wanted & proposal.sound), meter.affordable(2**30, 1)
+    draw = world.draw(world.source(start=False), key, 0, count, steps, 0, 0)
+    found = sample_returns(problem, proposal.newcomer, draw, TRIAL_EPISODES, TRIAL_EPISODES)
+    broken, meter = meter.charged(found.steps, found.faults).pardoned(Fault.ACTION)
+    return proposal.sound & ~broken, meter

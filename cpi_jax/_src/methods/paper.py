@@ -12,8 +12,6 @@ from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.noise import Noise
 from cpi_jax._src.base.pytree import f32, i32, is_traced, static, take
-from cpi_jax._src.certify.optimality import conservative_step
-from cpi_jax._src.certify.pairs import stays_sound
 from cpi_jax._src.choosers.learned import Learned
 from cpi_jax._src.choosers.oracle import ExactGreedy
 from cpi_jax._src.choosers.pooled import Pooled
@@ -29,10 +27,11 @@ from cpi_jax._src.engine.samples import (
     weighed,
 )
 from cpi_jax._src.exact.analysis import policy_advantage
-from cpi_jax._src.interfaces.algorithm import NO_STEPS, Claims, Info, Stop
+from cpi_jax._src.interfaces.algorithm import Claims, Info, Stop
 from cpi_jax._src.interfaces.chooser import Chooser
 from cpi_jax._src.interfaces.judge import Decision, Judge, LoopState, Proposal
-from cpi_jax._src.methods.loop import CertifyingAlgorithm
+from cpi_jax._src.methods.loop import CertifyingAlgorithm, JudgedAlgorithm
+from cpi_jax._src.methods.optimality import conservative_step
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.stats.bounded import Evidence
 from cpi_jax._src.world.mdp import MDP
@@ -41,7 +40,7 @@ from cpi_jax._src.world.table import require_table
 CHOOSER_SHARE = 1 / 16  # The paper leaves the chooser's cost open. This is per estimate.
 
 
-class PaperCPI(CertifyingAlgorithm, kw_only=True):
+class PaperCPI(CertifyingAlgorithm, JudgedAlgorithm, kw_only=True):
     """The paper's algorithm, with its sample count, stop rule and step. It is very expensive.
 
     `converged` is the paper's stop rule. It bounds OPT only if the chooser is ε-greedy, which
@@ -72,10 +71,6 @@ class PaperCPI(CertifyingAlgorithm, kw_only=True):
 
     def default_chooser(self, problem: MDP, budget: Count) -> Chooser:
         return ExactGreedy() if self.exact else super().default_chooser(problem, budget)
-
-    def _unused(self, problem: MDP, policy: Policy) -> dict[str, str]:
-        exact = dict.fromkeys(["delta", "budget"] if self.exact else [], NO_STEPS)
-        return super()._unused(problem, policy) | exact
 
     def samples(self, problem: MDP) -> jax.Array:
         """k, the restarts in one estimate of the policy advantage."""
@@ -114,7 +109,7 @@ class PaperCPI(CertifyingAlgorithm, kw_only=True):
             raise InputError(f"{facts} That is finer than float32 sampling resolves. {advice}")
         warnings.warn(facts, stacklevel=5)
 
-    def judge(self, problem: MDP, chooser: Chooser) -> Judge:
+    def judge(self, problem: MDP) -> Judge:
         return PaperJudge(problem, self)
 
     def claims(self, state: LoopState) -> Claims | None:
@@ -154,7 +149,7 @@ class PaperJudge(Judge):
 
     paper: PaperCPI
 
-    def first_record(self, first: Policy, like: Policy, meter: Meter) -> jax.Array:
+    def first_record(self) -> jax.Array:
         return f32(0)
 
     def allowance(self, state: LoopState) -> tuple[jax.Array, Any]:
@@ -164,7 +159,7 @@ class PaperJudge(Judge):
 
     def decide(self, state: LoopState, proposal: Proposal, meter: Meter) -> tuple[Decision, Meter]:
         problem, paper, greedy = self.problem, self.paper, proposal.newcomer
-        sound, meter = stays_sound(problem, proposal, meter, self._active(state))
+        sound = proposal.sound
         accuracy, wanted = paper._accuracy(problem), self._active(state) & sound
 
         # Estimate the policy advantage to within ε/3. It is NaN if the proposal is broken.
@@ -185,7 +180,7 @@ class PaperJudge(Judge):
             Stop.STALLED: ~updated,
         }
         info = Info(updated, alpha=alpha, gain_at_least=jnp.nan if paper.exact else gain)
-        return Decision(info, greedy, endings, state.record + jnp.where(updated, gain, 0)), meter
+        return Decision(info, endings, state.record + jnp.where(updated, gain, 0)), meter
 
     def _full(self, state: LoopState) -> jax.Array:
         return (state.updates >= self.paper.max_updates) | ~state.policy.has_room()
@@ -215,7 +210,7 @@ def importance_samples(
     def launch(noise: Noise, index: jax.Array) -> Launch:
         return Launch(take(states.state, index), horizon, taken[index])
 
-    episodes, meter = roll_out(problem, [policy], launch, meter, count, BLOCK, each_action=True)
+    episodes, meter = roll_out(problem, policy, launch, meter, count, BLOCK, each_action=True)
     q = episodes.lower - problem.return_bounds()[0]
     x = problem.num_actions * (jnp.where(taken, q, 0) * (new - old)).sum(1)
     return x, states.valid, meter

@@ -11,7 +11,7 @@ from cpi_jax._src.base.pytree import f32, i32, select
 from cpi_jax._src.choosers.oracle import ExactGreedy
 from cpi_jax._src.engine.meter import Meter
 from cpi_jax._src.exact.analysis import analyse, backup, transition_matrix
-from cpi_jax._src.interfaces.algorithm import NO_STEPS, Algorithm, Info, Stop, stop_reason
+from cpi_jax._src.interfaces.algorithm import Algorithm, Info, Stop, stop_reason
 from cpi_jax._src.methods.loop import checked_first
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.policies.table import TablePolicy, tabulate
@@ -53,9 +53,6 @@ class PSDP(Algorithm, kw_only=True):
 
     def preflight(self, problem: MDP, policy: Policy, budget: Count) -> None:
         problem.require_discounting("The method psdp")
-
-    def _unused(self, problem: MDP, policy: Policy) -> dict[str, str]:
-        return {"budget": NO_STEPS, "chooser.restart_share": "psdp always weights states by μ"}
 
     def first_state(self, problem: MDP, policy: Policy, meter: Meter) -> PSDPState:
         table = require_table(problem, "The method psdp", sees_state=True)

@@ -10,16 +10,13 @@ import jax.numpy as jnp
 
 from cpi_jax._src import theory
 from cpi_jax._src.base.count import Count
-from cpi_jax._src.base.purity import call_watched
-from cpi_jax._src.base.pytree import Scalar, f32, i32, is_traced, static
-from cpi_jax._src.certify.pairs import stays_sound
-from cpi_jax._src.choosers.oracle import ExactGreedy
+from cpi_jax._src.base.pytree import Scalar, f32, i32, static
 from cpi_jax._src.engine.meter import Meter
 from cpi_jax._src.exact.analysis import Analysis, analyse
-from cpi_jax._src.interfaces.algorithm import NO_STEPS, Info, Stop
+from cpi_jax._src.interfaces.algorithm import Info, Stop, call_extension
 from cpi_jax._src.interfaces.chooser import Chooser
 from cpi_jax._src.interfaces.judge import Decision, Judge, LoopState, Proposal
-from cpi_jax._src.methods.loop import MixingAlgorithm
+from cpi_jax._src.methods.loop import JudgedAlgorithm
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.policies.table import tabulate
 from cpi_jax._src.world.faults import Fault
@@ -39,9 +36,8 @@ class RuleJudge(Judge):
         return state.running * effort, state.meter.limit
 
     def decide(self, state: LoopState, proposal: Proposal, meter: Meter) -> tuple[Decision, Meter]:
-        alpha = f32(call_watched(self.step_size, self.problem, proposal.base, proposal.newcomer))
-        sound, meter = stays_sound(self.problem, proposal, meter, state.running)
-        wanted, valid = state.running & sound, (alpha >= 0) & (alpha <= 1)
+        alpha = f32(call_extension(self.step_size, self.problem, proposal.base, proposal.newcomer))
+        wanted, valid = state.running & proposal.sound, (alpha >= 0) & (alpha <= 1)
         meter = meter.charged(0, i32(wanted & ~valid) * Fault.STEP_SIZE.value)
         updated = wanted & valid & (alpha > 0)
         endings = {
@@ -49,10 +45,10 @@ class RuleJudge(Judge):
             Stop.BUDGET: meter.left < self.allowance(state)[0] / 2,
             Stop.ITERATIONS: state.rounds + 1 >= self.rounds,
         }
-        return Decision(Info(updated, alpha=alpha), proposal.newcomer, endings, None), meter
+        return Decision(Info(updated, alpha=alpha), endings, None), meter
 
 
-class StepRule(MixingAlgorithm, abc.ABC, kw_only=True):
+class StepRule(JudgedAlgorithm, abc.ABC, kw_only=True):
     """Choose, then mix with the α that `step_size` gives.
 
     An α of 0 or a broken proposal skips the round. If the chooser takes no samples, it ends
@@ -70,12 +66,8 @@ class StepRule(MixingAlgorithm, abc.ABC, kw_only=True):
     def step_size(self, problem: MDP, policy: Policy, greedy: Policy) -> Scalar:
         """α, from 0 to 1."""
 
-    def judge(self, problem: MDP, chooser: Chooser) -> Judge:
+    def judge(self, problem: MDP) -> Judge:
         return RuleJudge(problem, self.step_size, self.max_updates)
-
-    def _unused(self, problem: MDP, policy: Policy) -> dict[str, str]:
-        free = isinstance(self.chooser, ExactGreedy)
-        return super()._unused(problem, policy) | ({"budget": NO_STEPS} if free else {})
 
 
 class FixedStep(StepRule, kw_only=True):
@@ -108,12 +100,6 @@ class API(StepRule, kw_only=True):
     def chooser_for(self, problem: MDP, budget: Count) -> Chooser:
         chooser = super().chooser_for(problem, budget)
         return chooser._replace(restart_share=1.0) if hasattr(chooser, "restart_share") else chooser
-
-    def _unused(self, problem: MDP, policy: Policy) -> dict[str, str]:
-        found = super()._unused(problem, policy)
-        share = getattr(self.chooser, "restart_share", 1)
-        agrees = not is_traced(share) and share == 1
-        return found if agrees else found | {"chooser.restart_share": "api always takes it as 1"}
 
     def step_size(self, problem: MDP, policy: Policy, greedy: Policy) -> Scalar:
         return 1.0

@@ -1,16 +1,16 @@
 """A mixture of a first policy and stacked components, at a fixed capacity."""
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cpi_jax._src.base.control import xp
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.freeze import calls_host
-from cpi_jax._src.base.noise import COMPONENT, Noise, happens
-from cpi_jax._src.base.pytree import f32, i32, is_traced, select, static, take
+from cpi_jax._src.base.noise import COMPONENT, Noise
+from cpi_jax._src.base.pytree import f32, i32, is_traced, select, take
 from cpi_jax._src.policies.draws import row_sampler
 from cpi_jax._src.policies.function import UniformPolicy
 from cpi_jax._src.policies.policy import NO_LIST, Improvable, Policy, Sampler, component
@@ -18,7 +18,6 @@ from cpi_jax._src.world.actions import Box
 from cpi_jax._src.world.mdp import View
 
 MAX_DEPTH = 200  # Each level of nesting needs a noise slot of its own.
-FEW, TILE = 2, 40  # With more components than the first, lanes are sorted into tiles of the second.
 
 
 class Mixture(Improvable):
@@ -29,14 +28,12 @@ class Mixture(Improvable):
         components: the other members, one policy whose arrays are stacked to the capacity.
         weights: `[1 + capacity]`.
         size: how many components are in use. They come first, and only they cost time.
-        crowded: many may be in use at once, so that sorting lanes by member is worth compiling.
     """
 
     first: Policy
     components: Policy
     weights: jax.Array
     size: jax.Array
-    crowded: bool = static(default=True)
 
     @staticmethod
     def of(first: Policy, template: Policy, capacity: int) -> "Mixture":
@@ -77,21 +74,15 @@ class Mixture(Improvable):
         return jnp.where(weights > 0, weights * self._member_profiles(view), 0).sum(0)
 
     def sampler(self) -> Sampler:
-        return self._acting_as(self._member_sampler())
+        """A CPU skips the members that are idle. Elsewhere a branch costs more than they do.
 
-    def blend_sampler(self, newcomer: Policy, alpha: jax.Array) -> Sampler:
-        mixed, own = self.mixed(newcomer, alpha), self._member_sampler()
-        return mixed._acting_as(
-            lambda noise: jnp.where(happens(noise.coin, alpha), mixed.size, own(noise))
-        )
-
-    def _member_sampler(self) -> Callable[[Noise], jax.Array]:
-        draw, slot = row_sampler(f32(self.weights)[None]), COMPONENT + _depth(self)
-        return lambda noise: draw(jnp.zeros_like(noise.time), noise.word(slot))
-
-    def _acting_as(self, draw_member: Callable[[Noise], jax.Array]) -> Sampler:
-        """A CPU skips the members that are idle. Elsewhere a branch costs more than they do."""
+        Members are drawn by inversion, so on shared noise a small step changes few of the draws.
+        """
         sampler, box = self.first.sampler(), self.action_box
+        draw, slot = row_sampler(f32(self.weights)[None]), COMPONENT + _depth(self)
+
+        def draw_member(noise: Noise) -> jax.Array:
+            return draw(jnp.zeros_like(noise.time), noise.word(slot))
 
         def first(noise: Noise, view: View, member: jax.Array) -> jax.Array:
             if not calls_host(self.first):
@@ -107,11 +98,12 @@ class Mixture(Improvable):
             blank = jnp.zeros((len(member), *box.shape), jnp.float32) if box else member
             used = self.weights[0] > 0
             actions = jax.lax.cond(used, lambda: first(noise, view, member), lambda: blank)
-            arguments = member, noise, view, actions
-            if box or not self.crowded or self.capacity <= FEW or len(member) < 2 * TILE:
-                return self._each_in_all_lanes(*arguments)
-            ways = self._each_in_its_lanes, self._each_in_all_lanes
-            return jax.lax.cond(self.size > FEW, *ways, *arguments)
+
+            def overlay(index: jax.Array, actions: jax.Array) -> jax.Array:
+                own = component(self.components, index).sampler()(noise, view)
+                return select(member == index + 1, own, actions)
+
+            return jax.lax.fori_loop(i32(0), self.size, overlay, actions)
 
         def all_at_once(noise: Noise, view: View) -> jax.Array:
             member = draw_member(noise)
@@ -121,41 +113,6 @@ class Mixture(Improvable):
             return select(member == 0, first(noise, view, member), own)
 
         return functools.partial(jax.lax.platform_dependent, cpu=skipping, default=all_at_once)
-
-    def _each_in_all_lanes(
-        self, member: jax.Array, noise: Noise, view: View, actions: jax.Array
-    ) -> jax.Array:
-        def overlay(index: jax.Array, actions: jax.Array) -> jax.Array:
-            own = component(self.components, index).sampler()(noise, view)
-            return select(member == index + 1, own, actions)
-
-        return jax.lax.fori_loop(i32(0), self.size, overlay, actions)
-
-    def _each_in_its_lanes(
-        self, member: jax.Array, noise: Noise, view: View, actions: jax.Array
-    ) -> jax.Array:
-        """Sort the lanes by member, and give each component its own, a tile at a time."""
-        lanes = len(member)
-        members, order = jnp.divmod(jnp.sort(member * lanes + i32(jnp.arange(lanes))), lanes)
-        inputs = take((noise, view), jnp.pad(order, (0, TILE)))
-        members = jnp.pad(members, (0, TILE))
-
-        def act(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            begin, found = carry
-            owners, tile = jax.tree.map(
-                lambda leaf: jax.lax.dynamic_slice_in_dim(
-                    leaf, begin, TILE, allow_negative_indices=False
-                ),
-                (members, inputs),
-            )
-            own = component(self.components, owners[0] - 1).sampler()(*tile)
-            # The tile's other lanes belong to later members, which will overwrite them.
-            found = jax.lax.dynamic_update_slice_in_dim(found, own, begin, 0)
-            return begin + i32((owners == owners[0]).sum()), found
-
-        start = i32((member == 0).sum()), jnp.zeros(lanes + TILE, jnp.int32)
-        _, found = jax.lax.while_loop(lambda carry: carry[0] < lanes, act, start)
-        return jnp.where(member == 0, actions, actions.at[order].set(found[:lanes]))
 
     def pruned(self) -> "Mixture":
         unused = not is_traced(self.weights) and np.asarray(self.weights)[..., 0].max() == 0
@@ -169,25 +126,22 @@ class Mixture(Improvable):
         return self._replace(first=self.first.frozen(view), components=components)
 
     def mixed(self, newcomer: Policy, alpha: jax.Array) -> "Mixture":
-        slot = jnp.where(alpha < 1, self.size, 0)  # A full step leaves nothing of the past.
-        return self._replace(
-            components=self._storing(slot, newcomer),
-            weights=jnp.where(
-                jnp.arange(-1, self.capacity) == slot, alpha, (1 - alpha) * self.weights
-            ),
-            size=slot + (alpha > 0),
-        )
+        slot = xp.where(alpha < 1, self.size, 0)  # A full step leaves nothing of the past.
+        taken = xp.arange(-1, self.capacity) == slot
 
-    def reverted(self, first: Policy) -> "Mixture":
-        return self._replace(weights=f32(jnp.arange(1 + self.capacity) == 0), size=i32(0))
+        def store(stack: jax.Array, leaf: jax.Array) -> jax.Array:
+            return xp.where(taken[1:].reshape(-1, *(1,) * (stack.ndim - 1)), leaf, stack)
+
+        return self._replace(
+            components=jax.tree.map(store, self.components, newcomer),
+            weights=xp.where(taken, alpha, (1 - alpha) * self.weights),
+            size=i32(slot + (alpha > 0)),
+        )
 
     def has_room(self) -> jax.Array:
         return self.size < self.capacity
 
-    def making_room(self, views: View) -> "Mixture":
-        return jax.lax.cond(self.has_room(), lambda: self, lambda: self._merged(views))
-
-    def _merged(self, views: View) -> "Mixture":
+    def compressed(self, views: View) -> "Mixture":
         """Hand one component's weight to the member for which that changes the fewest actions."""
         rows = jax.vmap(self._member_profiles, out_axes=1)(views)
         distance = jax.lax.map(lambda row: abs(rows - row).sum(-1).mean(-1), rows[1:])
@@ -209,12 +163,6 @@ class Mixture(Improvable):
     def _member_profiles(self, view: View) -> jax.Array:
         own = jax.vmap(lambda one: one.profile(view))(self.components)
         return jnp.concatenate([self.first.profile(view)[None], own])
-
-    def _storing(self, slot: jax.Array, newcomer: Policy) -> Policy:
-        def store(stack: jax.Array, leaf: jax.Array) -> jax.Array:
-            return jnp.asarray(stack).at[slot].set(leaf, mode="drop", wrap_negative_indices=False)
-
-        return jax.tree.map(store, self.components, newcomer)
 
 
 def _depth(policy: Policy) -> int:

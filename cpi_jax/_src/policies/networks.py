@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from cpi_jax._src.base.errors import InputError, check_count
 from cpi_jax._src.base.freeze import freeze
 from cpi_jax._src.base.noise import hashed
-from cpi_jax._src.base.purity import call_watched
 from cpi_jax._src.base.pytree import Pytree, f32, i32, static, take
 from cpi_jax._src.policies.policy import Policy, Sampler, likeliest, time_in
 from cpi_jax._src.world.checks import describe
@@ -143,7 +142,7 @@ class Network(FunctionClass):
 
     def initial_params(self, key: jax.Array, observations: Any, outputs: int) -> Params:
         observation = take(observations, 0)
-        params = call_watched(self.init, key, observation)
+        params = self.init(key, observation)
         scores = jax.eval_shape(self.apply, params, observation)
         if getattr(scores, "shape", None) != (outputs,):
             raise InputError(f"`apply` must return {outputs} scores, not {describe(scores)}.")

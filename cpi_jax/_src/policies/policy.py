@@ -1,4 +1,4 @@
-"""What a policy is, and the conservative mixture of two."""
+"""What a policy is."""
 
 import abc
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cpi_jax._src.base.control import xp
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.freeze import Frozen, freeze, frozen_in
 from cpi_jax._src.base.noise import Noise, scramble
@@ -141,46 +142,8 @@ class Improvable(Policy, abc.ABC):
     def has_room(self) -> jax.Array: ...
 
     @abc.abstractmethod
-    def making_room(self, views: View) -> "Improvable":
+    def compressed(self, views: View) -> "Improvable":
         """A policy that has room and acts much like this one in a batch of views."""
-
-    @abc.abstractmethod
-    def reverted(self, first: Policy) -> "Improvable":
-        """`first`, which this policy began as, in this policy's shape."""
-
-    @abc.abstractmethod
-    def blend_sampler(self, newcomer: Policy, alpha: jax.Array) -> Sampler:
-        """The sampler of a `Blend` with this policy as its base."""
-
-
-class Blend(Policy):
-    """(1 − α)·base + α·newcomer, drawn as the base's action overridden on an α-coin.
-
-    On shared noise it thus differs from its base on at most a share α of steps.
-    """
-
-    base: Improvable
-    newcomer: Policy
-    alpha: jax.Array
-
-    @property
-    def action_count(self) -> int:
-        return self.base.action_count
-
-    @property
-    def action_box(self) -> Box | None:
-        return self.base.action_box
-
-    @property
-    def own_horizon(self) -> int | None:
-        return self.base.own_horizon or self.newcomer.own_horizon
-
-    def distribution(self, view: View) -> jax.Array:
-        base, newcomer = self.base.distribution(view), self.newcomer.distribution(view)
-        return (1 - self.alpha) * base + self.alpha * newcomer
-
-    def sampler(self) -> Sampler:
-        return self.base.blend_sampler(self.newcomer, self.alpha)
 
 
 def _weigh(policy: Policy, key: None, view: View) -> tuple[jax.Array, jax.Array]:
@@ -216,7 +179,7 @@ def as_distribution(answer: jax.Array, view: View) -> jax.Array:
 def likeliest(probabilities: jax.Array) -> jax.Array:
     """All of the probability on the likeliest action. NaN stays NaN."""
     actions = probabilities.shape[-1]
-    return (jnp.arange(actions) == probabilities.argmax(-1)[..., None]) + 0 * probabilities
+    return (xp.arange(actions) == probabilities.argmax(-1)[..., None]) + 0 * probabilities
 
 
 def checked_rows(policy: Policy, views: View) -> jax.Array:

@@ -5,12 +5,13 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from cpi_jax._src.base.control import xp
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.kernels import gather
-from cpi_jax._src.base.noise import Noise, happens
+from cpi_jax._src.base.noise import Noise
 from cpi_jax._src.base.pytree import f32, i32, numpy_for, static
 from cpi_jax._src.policies.draws import row_sampler
-from cpi_jax._src.policies.policy import Blend, Improvable, Policy, Sampler, likeliest, time_in
+from cpi_jax._src.policies.policy import Improvable, Policy, Sampler, likeliest, time_in
 from cpi_jax._src.world.build import SUM_TOLERANCE
 from cpi_jax._src.world.checks import describe
 from cpi_jax._src.world.mdp import MDP, NO_ACTION, View
@@ -77,14 +78,8 @@ class TablePolicy(Improvable):
             return row
         return row + self.table.shape[1] * jnp.minimum(time_in(view), self.own_horizon - 1)
 
-    def blend_sampler(self, newcomer: Policy, alpha: jax.Array) -> Sampler:
-        own, other = self.sampler(), newcomer.sampler()
-        return lambda noise, view: jnp.where(
-            happens(noise.coin, alpha), other(noise, view), own(noise, view)
-        )
-
     def sharpened(self, greedy: jax.Array) -> "TablePolicy":
-        return TablePolicy(jnp.where(greedy, likeliest(f32(self.table)), f32(self.table)))
+        return TablePolicy(xp.where(greedy, likeliest(f32(self.table)), f32(self.table)))
 
     def normalised(self, mask: Any) -> tuple["TablePolicy", jax.Array]:
         """This policy in float32, and whether every row was a distribution on allowed actions."""
@@ -97,13 +92,10 @@ class TablePolicy(Improvable):
         table = (1 - alpha) * self.table + alpha * newcomer.table
         return TablePolicy(table / table.sum(-1, keepdims=True))  # Or many small steps would drift.
 
-    def reverted(self, first: Any) -> "TablePolicy":
-        return first
-
     def has_room(self) -> jax.Array:
-        return jnp.array(True)
+        return xp.array(True)
 
-    def making_room(self, views: View) -> "TablePolicy":
+    def compressed(self, views: View) -> "TablePolicy":
         return self
 
 
@@ -129,20 +121,12 @@ def for_sampling(problem: MDP, policy: Policy) -> Any:
         return policy
     if problem.num_states * (policy.own_horizon or 1) > FEW_STATES:
         return policy
-    if isinstance(policy, Blend):
-        parts = for_sampling(problem, policy.base), for_sampling(problem, policy.newcomer)
-        return Blend(*parts, policy.alpha)
     return policy if isinstance(policy, TablePolicy) else _Unvetted(tabulate(problem, policy))
 
 
-def needs_only_gathers(problem: MDP, *policies: Policy) -> bool:
-    """Whether steps under these policies can be part of `as_one_kernel`."""
-    parts = [
-        p
-        for each in policies
-        for p in ((each.base, each.newcomer) if isinstance(each, Blend) else [each])
-    ]
-    return isinstance(problem, TabularMDP) and all(isinstance(p, TablePolicy) for p in parts)
+def needs_only_gathers(problem: MDP, policy: Policy) -> bool:
+    """Whether steps under this policy can be part of `as_one_kernel`."""
+    return isinstance(problem, TabularMDP) and isinstance(policy, TablePolicy)
 
 
 class _Unvetted(TablePolicy):

@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cpi_jax._src.base.control import xp
 from cpi_jax._src.base.errors import InputError, check_number
 from cpi_jax._src.base.pytree import Pytree, Scalar, f32, is_traced
 
@@ -62,9 +63,9 @@ class Evidence(Pytree):
             np.isfinite(gap := np.subtract(high, low)) & (gap >= 0)
         ):
             raise InputError(f"The range must be finite, with low ≤ high, not ({low}, {high}).")
-        zeros = jnp.zeros((2, *shape), jnp.float32)
-        sums = Sums._make([zeros] * 5 + [jnp.zeros((*zeros.shape, len(BETS)), jnp.float32)])
-        lows, highs = (jnp.broadcast_to(f32(end), shape) for end in (low, high))
+        zeros = xp.zeros((2, *shape), np.float32)
+        sums = Sums._make([zeros] * 5 + [xp.zeros((*zeros.shape, len(BETS)), np.float32)])
+        lows, highs = (xp.broadcast_to(f32(end), shape) for end in (low, high))
         return Evidence(lows, highs, sums, sums)
 
     def add(self, lower: Any, upper: Any = None, valid: Any = True) -> "Evidence":

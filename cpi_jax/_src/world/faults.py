@@ -16,7 +16,6 @@ class Fault(enum.IntFlag):
     RETURN = 4
     STATE = 8
     STEP_SIZE = 16
-    CANDIDATE = 32  # `ACTION`, by a policy on trial. Its test rejects it, and clears this flag.
     HOST = 64
     TRUNCATED = 128
 

@@ -68,7 +68,7 @@ def from_gymnax(
         discount, horizon: what counts. Without a discount below 1, the horizon defaults to the
             time limit. That limit also ends every episode, except in the three above and Pendulum,
             where it does so only if you give `max_steps_in_episode`.
-        reward_range: known for those four. Without one, evidence is asymptotic.
+        reward_range: known for those four. Without one, evidence is floored.
         options: parameters to replace. With an id, others go to the environment's constructor.
 
     Returns:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from cpi_jax._src.base.control import xp
 from cpi_jax._src.base.errors import InputError, check_choice, check_count, check_number
 from cpi_jax._src.base.noise import LENGTH, MAX_TIME, START_SHARE, Noise, happens, uniform
 from cpi_jax._src.base.pytree import Pytree, Scalar, f32, i32, is_traced, select, static, take
@@ -70,7 +71,7 @@ class MDP(Pytree, abc.ABC, kw_only=True):
         costs: the user counts in costs. Rewards are their negatives, and reports turn those back.
         horizon: episodes are cut after this many steps, and policies may depend on the step.
         average: the mean per step counts, over `window` steps that follow `warm_up` steps.
-        asymptotic: bounds rest on the central limit theorem, and not on the range of rewards.
+        floored: bounds ignore the range of rewards, even if there is one.
     """
 
     on_host: ClassVar[bool] = False  # Its steps are slow, and its states cannot be copied.
@@ -81,7 +82,7 @@ class MDP(Pytree, abc.ABC, kw_only=True):
     average: bool = static(default=False)
     warm_up: int | None = static(default=None)
     window: int | None = static(default=None)
-    asymptotic: bool = static(default=False)
+    floored: bool = static(default=False)
 
     if TYPE_CHECKING:
 
@@ -109,6 +110,15 @@ class MDP(Pytree, abc.ABC, kw_only=True):
         return ()
 
     @property
+    def bounded(self) -> bool:
+        """Whether bounds rest on a range of rewards."""
+        return not self.floored
+
+    @property
+    def longest_episode(self) -> int:
+        return MAX_TIME
+
+    @property
     def can_try_each_action(self) -> bool:
         return not (self.on_host or self.box)
 
@@ -121,7 +131,7 @@ class MDP(Pytree, abc.ABC, kw_only=True):
     @property
     def is_as_in_the_paper(self) -> bool:
         """Discounted for ever, and bounded. Only then is there a bound on the first-order gain."""
-        return self.criterion.end is None and not self.asymptotic
+        return self.criterion.end is None and self.bounded
 
     def with_discount(self, discount: Scalar) -> Self:
         """The same problem at another discount, which takes the place of an average."""
@@ -152,9 +162,9 @@ class MDP(Pytree, abc.ABC, kw_only=True):
         warm_up = window if warm_up is None else warm_up
         return self._restated(discount=1.0, average=True, warm_up=warm_up, window=window)
 
-    def with_asymptotic_evidence(self) -> Self:
-        """The same problem, with bounds that ignore the range of rewards, and certify nothing."""
-        return self._replace(asymptotic=True)
+    def with_floored_evidence(self) -> Self:
+        """The same problem, with bounds that ignore its range, as those of one without a range do."""
+        return self._replace(floored=True)
 
     def for_learning(self) -> Self:
         """An average, as a discounted problem whose episodes matter for as long as its window."""
@@ -175,6 +185,10 @@ class MDP(Pytree, abc.ABC, kw_only=True):
 
     def frozen(self) -> Self:
         """The same problem, with the user's functions fixed as they are now."""
+        return self
+
+    def sealed(self) -> Self:
+        """The same problem, for a user's learner, which cannot step it without a meter."""
         return self
 
     def draw_restart(self, noise: Noise) -> State:
@@ -318,11 +332,11 @@ class MDP(Pytree, abc.ABC, kw_only=True):
             )
 
     def require_range(self, user: str) -> None:
-        """Refuse asymptotic evidence too."""
+        """Refuse floored evidence too."""
         self.require_discounting(user)
-        if self.asymptotic:
+        if not self.bounded:
             raise InputError(
-                f"{user} needs a reward_range, and does not apply to asymptotic evidence."
+                f"{user} needs a reward_range, and does not apply to floored evidence."
             )
 
 
@@ -334,7 +348,7 @@ def path_of(keys: tuple[Any, ...]) -> tuple[str | int, ...]:
 
 def magnitude(low: jax.Array, high: jax.Array) -> jax.Array:
     """The width of a range that is stretched to hold 0."""
-    return jnp.maximum(high, 0) - jnp.minimum(low, 0)
+    return xp.maximum(high, 0) - xp.minimum(low, 0)
 
 
 def _steps(name: str, steps: Any, low: int, high: int) -> int:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.base.freeze import Frozen
+from cpi_jax._src.base.freeze import Frozen, shapes_of
 from cpi_jax._src.base.noise import RESTART, WORLD, Noise
 from cpi_jax._src.base.pytree import f32, static
 from cpi_jax._src.world.checks import check_values, frozen_functions
@@ -23,17 +23,17 @@ class Problem(Simulator, kw_only=True):
 
     Attributes:
         step: `(key, state, action) -> (state, reward, terminated)`. It never resets.
-        restart: `key -> state`, the distribution μ that training restarts from.
+        restart: `key -> state`, where training restarts. With a share of `start`, that is μ.
         num_actions: actions are the integers from 0 below this.
         action_range: in its place, `(low, high)`: an action is a float32 vector in that box.
         discount, horizon, average: what counts. Give a discount, a horizon (with or without a
             discount), or `average=True` for the mean per step.
         warm_up, window: an average is over `window` steps after `warm_up`. Default: 250 each.
         costs: `step` returns costs. The two ranges are then of costs too.
-        reward_range: bounds on every reward. Without it, all evidence is asymptotic.
-        asymptotic: ask for asymptotic evidence although there is a range.
+        reward_range: bounds on every reward. Without it, all evidence is floored.
+        floored: ask for floored evidence although there is a range.
         start: `key -> state`, the distribution D where real episodes begin. Default: `restart`.
-        start_share: β, the share of restarts that are drawn from `start`. See `with_restart`.
+        start_share: β, the share of restarts that are drawn from `start`. Default: 0.25.
         observe: `state -> observation`, what policies see. Default: the state.
         action_mask: `state -> bool[num_actions]`, the allowed actions. Default: all.
         return_range: bounds on the return from any reachable state and action, if you
@@ -75,6 +75,14 @@ class Problem(Simulator, kw_only=True):
         functions = self.step, self.restart, self.start, self.observe, self.action_mask
         return self._replace(**frozen_functions(*functions, self.num_actions, self.box))
 
+    def sealed(self) -> Self:
+        frozen: Any = self.frozen()
+        return frozen._replace(step=_Sealed.of(frozen.step))
+
+    def example_state(self) -> State:
+        code: Any = self.frozen()
+        return shapes_of(code.restart.gives)
+
     def draw_start(self, noise: Noise) -> State:
         code: Any = self.frozen()
         return _arrays(noise.call(RESTART, code.start or code.restart))
@@ -100,6 +108,22 @@ class Problem(Simulator, kw_only=True):
 
     def restarts_at_start(self) -> jax.Array:
         return (f32(self.start_share) == 1) | (self.start in (None, self.restart))
+
+
+class _Sealed(Frozen):
+    """A `step` that only the engine may call."""
+
+    @staticmethod
+    def of(step: Frozen) -> "_Sealed":
+        sealed = object.__new__(_Sealed)
+        vars(sealed).update(vars(step))
+        return sealed
+
+    def __call__(self, *arguments: Any) -> Any:
+        raise InputError(
+            "A learner may not call `problem.step`, whose steps the budget would not count. Use "
+            "cpi_jax.estimate.sample_steps or sample_examples, which take the meter."
+        )
 
 
 def _arrays(tree: Any) -> Any:

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cpi_jax._src.base.control import xp
 from cpi_jax._src.base.errors import InputError, check_count, check_number
 from cpi_jax._src.base.pytree import Scalar, i32, is_traced, numpy_for, static
 from cpi_jax._src.world.actions import Box
 from cpi_jax._src.world.checks import widened
 from cpi_jax._src.world.faults import Fault
-from cpi_jax._src.world.mdp import MDP, State, View
+from cpi_jax._src.world.mdp import MDP, START_SHARES, State, View
 
 MAX_MAGNITUDE = 1e30  # Returns are summed in float32.
 
@@ -25,6 +26,7 @@ class Simulator(MDP, abc.ABC, kw_only=True):
     num_actions: int = static(default=0)
     action_range: Any = static(default=None)
     discount: Scalar = None  # type: ignore[assignment]
+    start_share: Scalar = START_SHARES["mixed"]
     reward_range: tuple[Scalar, Scalar] | None = None
     return_range: tuple[Scalar, Scalar] | None = None
 
@@ -36,7 +38,7 @@ class Simulator(MDP, abc.ABC, kw_only=True):
             raise InputError("Give num_actions or action_range, not both.")
         else:
             vars(self).update(num_actions=0, action_range=Box.of(self.action_range))
-        for name in ("costs", "average", "asymptotic"):
+        for name in ("costs", "average", "floored"):
             if not isinstance(getattr(self, name), bool):
                 raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         vars(self).update(vars(self._with_checked_criterion()), return_range=self.return_range)
@@ -46,11 +48,14 @@ class Simulator(MDP, abc.ABC, kw_only=True):
         for name in ("reward_range", "return_range"):
             if getattr(self, name) is not None:
                 vars(self)[name] = _check_range(name, getattr(self, name))
-        vars(self)["asymptotic"] |= self.reward_range is None
 
     @property
     def box(self) -> Box | None:
         return self.action_range
+
+    @property
+    def bounded(self) -> bool:
+        return self.reward_range is not None and not self.floored
 
     def _with_checked_criterion(self) -> Self:
         if self.average:
@@ -96,7 +101,7 @@ class Simulator(MDP, abc.ABC, kw_only=True):
 
     def reward_limits(self) -> tuple[Any, Any]:
         low, high = self._in_rewards(self.reward_range)
-        return jnp.minimum(low, 0), jnp.maximum(high, 0)
+        return xp.minimum(low, 0), xp.maximum(high, 0)
 
     def reward_size(self) -> Any:
         unknown = self.reward_range is None or is_traced(self.reward_range)
@@ -109,8 +114,8 @@ class Simulator(MDP, abc.ABC, kw_only=True):
             weight = self.criterion.total_weight
             low, high = (end * weight for end in self._in_rewards(self.reward_range))
         # Nothing shows that a simulator's episodes never end, so 0 is always included.
-        xp = numpy_for(low, high)
-        return xp.minimum(low, 0), xp.maximum(high, 0)
+        arrays = numpy_for(low, high)
+        return arrays.minimum(low, 0), arrays.maximum(high, 0)
 
     def _in_rewards(self, ends: tuple[Any, Any] | None, far: float = math.inf) -> tuple[Any, Any]:
         if ends is None:

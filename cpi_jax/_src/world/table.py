@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cpi_jax._src.base.control import xp
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.kernels import gather
 from cpi_jax._src.base.noise import RESTART, Noise
@@ -151,29 +152,31 @@ class TabularMDP(MDP, kw_only=True):
         """Steps need no check: an action that is not allowed pays NaN, which spoils the return."""
 
     def sampling_error(self, steps: jax.Array) -> jax.Array:
-        restart = jnp.maximum(self.starts.error, self.restarts.error)
+        restart = xp.maximum(self.starts.error, self.restarts.error)
         return f32(restart + (ROUNDING + self.outcomes.error) * steps)
 
     def reward_limits(self) -> tuple[Any, Any]:
         lasting, final = self.lasting_rewards, self.final_rewards
-        return jnp.minimum(lasting[0], final[0]), jnp.maximum(lasting[1], final[1])
+        return xp.minimum(lasting[0], final[0]), xp.maximum(lasting[1], final[1])
 
     def reward_size(self) -> Any:
         ends = np.append(self.lasting_rewards, self.final_rewards) if not is_traced(self) else [0]
         return np.max(np.abs(ends), where=np.isfinite(ends), initial=0)
 
     def restarts_at_start(self) -> jax.Array:
-        return (f32(self.start_share) == 1) | jnp.array_equal(self.start, self.restart)
+        return (f32(self.start_share) == 1) | xp.array_equal(self.start, self.restart)
 
     def return_limits(self) -> tuple[jax.Array, jax.Array]:
         # A return is at most a weighted mean of the best lasting reward, held for ever, and of the
         # best final one. Over a horizon the final reward is one more term.
-        xp = numpy_for(self, self.horizon)
-        lasting = xp.asarray(self.lasting_rewards) * self.criterion.total_weight
-        final = xp.asarray(self.final_rewards) * self.criterion.first_weight
+        arrays = numpy_for(self, self.horizon)
+        lasting = arrays.asarray(self.lasting_rewards) * self.criterion.total_weight
+        final = arrays.asarray(self.final_rewards) * self.criterion.first_weight
         if self.criterion.end is not None:
-            final = final + xp.stack([xp.minimum(lasting[0], 0), xp.maximum(lasting[1], 0)])
-        return xp.minimum(lasting[0], final[0]), xp.maximum(lasting[1], final[1])
+            final = final + arrays.stack(
+                [arrays.minimum(lasting[0], 0), arrays.maximum(lasting[1], 0)]
+            )
+        return arrays.minimum(lasting[0], final[0]), arrays.maximum(lasting[1], final[1])
 
 
 def require_table(problem: MDP, user: str, *, sees_state: bool = False) -> TabularMDP:

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-import jax.numpy as jnp
-
+from cpi_jax._src.base.control import driven_by, xp
 from cpi_jax._src.base.pytree import Pytree, numpy_for, static
 from cpi_jax._src.world.layout import Layout
 from cpi_jax._src.world.mdp import MDP
@@ -24,7 +23,7 @@ class Terms(Pytree, kw_only=True):
     horizon: int | None = static()
     warm_up: int | None = static()
     window: int | None = static()
-    asymptotic: bool = static()
+    bounded: bool = static()
     num_states: int | None = static()
     layout: Layout | None = static()
     discount: Any
@@ -39,14 +38,15 @@ class Terms(Pytree, kw_only=True):
             states, weights = problem.num_states, problem.restart
             even = ((weights == weights.max()) | (weights == 0)).all()
             uniform_over = even * numpy_for(weights).count_nonzero(weights)
-        elif problem.on_host:
-            share = jnp.where(problem.restarts_at_start(), 1, share)
-        names = "costs", "horizon", "warm_up", "window", "asymptotic", "discount"
+        share = xp.where(problem.restarts_at_start(), 1, share)
+        names = "costs", "horizon", "warm_up", "window", "bounded", "discount"
+        with driven_by(None):
+            layout = None if states else problem.layout
         return Terms(
             **{name: getattr(problem, name) for name in names},
             method=method,
             num_states=states,
-            layout=None if states else problem.layout,
+            layout=layout,
             start_share=share,
             limits=problem.return_limits(),
             uniform_over=uniform_over,

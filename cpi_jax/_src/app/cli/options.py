@@ -4,7 +4,9 @@ from typing import Annotated, Any
 
 import typer
 
-POLICY_FORMS = "uniform, usual, a run's folder, a .npy or .csv table, or FILE.py:FUNCTION"
+POLICY_FORMS = (
+    "uniform, usual, a run's folder or RUN/candidate, a .npy or .csv table, or FILE.py:FUNCTION"
+)
 
 
 def option(help: str, metavar: str, *names: str) -> Any:
@@ -17,11 +19,13 @@ Horizon = Annotated[int | None, option("Count only this many steps of an episode
 Average = Annotated[bool, typer.Option("--average", help="Count the mean per step.")]
 WarmUp = Annotated[int | None, option("The steps before an average begins.", "STEPS")]
 Window = Annotated[int | None, option("The steps that an average is over.", "STEPS")]
-Asymptotic = Annotated[
-    bool, typer.Option("--asymptotic", help="Bounds that ignore the range, and certify nothing.")
+Floored = Annotated[
+    bool, typer.Option("--floored", help="Bounds that ignore the range of rewards.")
 ]
+GainFrom = Annotated[str | None, option("Where tested episodes begin: start or restart.", "KIND")]
 Restart = Annotated[
-    str, option("Where training restarts: mixed, uniform, start, or a file of weights.", "KIND")
+    str,
+    option("Where training restarts: own, mixed, uniform, start, or a file of weights.", "KIND"),
 ]
 Start = Annotated[
     str | None, option("Where a table's episodes start: a state, or a file of weights.", "STATE")

@@ -8,11 +8,12 @@ import typer
 
 from cpi_jax._src.app.cli.options import (
     POLICY_FORMS,
-    Asymptotic,
     Average,
     Code,
     Delta,
     Discount,
+    Floored,
+    GainFrom,
     Horizon,
     Init,
     Json,
@@ -24,8 +25,9 @@ from cpi_jax._src.app.cli.options import (
     Window,
     option,
 )
-from cpi_jax._src.app.cli.terminal import progress_bar, working
-from cpi_jax._src.base.errors import InputError, check_count
+from cpi_jax._src.app.cli.terminal import working
+from cpi_jax._src.app.runs.progress import RUN, progress_bar
+from cpi_jax._src.base.errors import InputError, check_count, warn_of_no_effect
 
 NOT_BETTER = 3
 
@@ -39,8 +41,8 @@ def solve(
     average: Average = False,
     warm_up: WarmUp = None,
     window: Window = None,
-    asymptotic: Asymptotic = False,
-    restart: Restart = "mixed",
+    floored: Floored = False,
+    restart: Restart = "own",
     start: Start = None,
     tolerance: Annotated[
         float | None, option("Converge once the first-order gain is below this.", "T")
@@ -56,6 +58,7 @@ def solve(
     ] = None,
     seed: Seed = 0,
     init: Init = None,
+    gain_from: GainFrom = None,
     start_margin: Annotated[
         float | None, option("Also certify a loss below this from the start states.", "M")
     ] = None,
@@ -92,6 +95,7 @@ def solve(
         "tolerance": tolerance,
         "epsilon": epsilon,
         "delta": delta,
+        "gain_from": gain_from,
         "start_margin": start_margin,
         "chooser": chooser,
         "max_updates": max_updates,
@@ -108,19 +112,19 @@ def solve(
     for name in sorted(options.keys() - methods.defaults_of(methods.method_class(method)).keys()):
         raise InputError(f"--{name.replace('_', '-')} does not apply to --method {method}.")
     if method == "exact":
-        _check_unsampled(warm_up, window, asymptotic)
+        _check_unsampled(warm_up, window, floored)
     with working():
         policies.check_code(code, init)
         algorithm = methods.named_method(method, options)
         steps = None if budget is None else check_count("--budget", budget, 1, 10**18)
-        terms = discount, horizon, average, warm_up, window, asymptotic
+        terms = discount, horizon, average, warm_up, window, floored
         problem = models.with_starts(models.named_model(model).at(*terms), start, restart)
         first = None if init is None else policies.named_policy(init, problem, code or [])
         checkpoint = out / storage.CHECKPOINT if out and method != "exact" else None
         if out:
             context.with_resource(files.locked(out))
             storage.prepare(out, resuming=checkpoint is not None and checkpoint.exists())
-        with progress_bar("{:.2e} of {:.0e} steps, updates: {}") as progress:
+        with progress_bar(RUN) as progress:
             result = solving.solve(
                 problem,
                 algorithm,
@@ -153,8 +157,8 @@ def evaluate(
     average: Average = False,
     warm_up: WarmUp = None,
     window: Window = None,
-    asymptotic: Asymptotic = False,
-    restart: Restart = "mixed",
+    floored: Floored = False,
+    restart: Restart = "own",
     start: Start = None,
     rollouts: Annotated[
         float | None,
@@ -173,10 +177,10 @@ def evaluate(
 
     with working():
         policies.check_code(code, policy, baseline)
-        terms = discount, horizon, average, warm_up, window, asymptotic
+        terms = discount, horizon, average, warm_up, window, floored
         problem = models.with_starts(models.named_model(model).at(*terms), start, restart)
         if rollouts is None and isinstance(problem, TabularMDP):
-            _check_unsampled(warm_up, window, asymptotic)
+            _check_unsampled(warm_up, window, floored)
         found = evaluating.evaluate(
             problem,
             policies.named_policy(policy, problem, code or []),
@@ -204,11 +208,9 @@ def certify(
     average: Average = False,
     warm_up: WarmUp = None,
     window: Window = None,
-    asymptotic: Asymptotic = False,
-    restart: Annotated[
-        str,
-        option("Where test episodes begin: mixed, uniform, start, or a file of weights.", "KIND"),
-    ] = "mixed",
+    floored: Floored = False,
+    gain_from: GainFrom = None,
+    restart: Restart = "own",
     start: Start = None,
     delta: Delta = None,
     seed: Seed = 0,
@@ -221,8 +223,10 @@ def certify(
     from cpi_jax._src.app.runs import certify as certifying
 
     with working():
+        if restart not in ("own", "start") and gain_from != "restart":
+            warn_of_no_effect("--restart", "the test is from starts, without --gain-from restart")
         policies.check_code(code, policy, baseline)
-        terms = discount, horizon, average, warm_up, window, asymptotic
+        terms = discount, horizon, average, warm_up, window, floored
         problem = models.with_starts(models.named_model(model).at(*terms), start, restart)
         found = certifying.certify(
             problem,
@@ -232,15 +236,16 @@ def certify(
             budget=check_count("--budget", budget, 1, 10**18),
             delta=0.05 if delta is None else delta,
             seed=seed,
+            gain_from=gain_from or "start",
         )
     text = f"{report.describe_model(model, problem)}\n\n{found}"
     print(json.dumps(found.to_dict(), allow_nan=False) if as_json else text)
     raise typer.Exit(0 if found.verdict == "better" else NOT_BETTER)
 
 
-def _check_unsampled(warm_up: int | None, window: int | None, asymptotic: bool) -> None:
-    if asymptotic or (warm_up, window) != (None, None):
+def _check_unsampled(warm_up: int | None, window: int | None, floored: bool) -> None:
+    if floored or (warm_up, window) != (None, None):
         raise InputError(
-            "--warm-up, --window and --asymptotic are for sampling, and do not apply to exact "
+            "--warm-up, --window and --floored are for sampling, and do not apply to exact "
             "figures. An exact average is for the long run."
         )

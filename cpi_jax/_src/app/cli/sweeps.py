@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import typer
 
 from cpi_jax._src.app.cli.options import (
-    Asymptotic,
     Average,
     Discount,
+    Floored,
     Horizon,
     Init,
     Json,
@@ -22,7 +22,8 @@ from cpi_jax._src.app.cli.options import (
     Window,
     option,
 )
-from cpi_jax._src.app.cli.terminal import progress_bar, working
+from cpi_jax._src.app.cli.terminal import working
+from cpi_jax._src.app.runs.progress import progress_bar
 from cpi_jax._src.base.errors import InputError, warn_of_no_effect
 
 Cluster = Annotated[str | None, option("Run on this Dask scheduler's workers.", "ADDRESS")]
@@ -62,8 +63,8 @@ def compare(
     average: Average = False,
     warm_up: WarmUp = None,
     window: Window = None,
-    asymptotic: Asymptotic = False,
-    restart: Restart = "mixed",
+    floored: Floored = False,
+    restart: Restart = "own",
     start: Start = None,
     init: Init = None,
     out: Out = None,
@@ -74,7 +75,7 @@ def compare(
     """Run several methods, at their default settings, and give a table and plots."""
     keys: dict[str, Any]
     keys = {"model": model, "discount": discount, "restart": restart, "start": start, "init": init}
-    keys |= {"horizon": horizon, "average": average or None, "asymptotic": asymptotic or None}
+    keys |= {"horizon": horizon, "average": average or None, "floored": floored or None}
     keys |= {"warm_up": warm_up, "window": window}
     spec: dict[str, Any] = {key: value for key, value in keys.items() if value is not None}
     spec |= {"budget": budget, "seeds": seeds, "methods": [m.strip() for m in methods.split(",")]}

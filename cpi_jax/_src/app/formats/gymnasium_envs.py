@@ -42,7 +42,7 @@ def from_gymnasium(
         env: such as "CartPole-v1".
         horizon: default: the environment's time limit. None for no limit.
         discount, average, costs, reward_range, return_range: as for a `Problem`. Classic control
-            has known ranges. Without one, evidence is asymptotic.
+            has known ranges. Without one, evidence is floored.
         restart: `(env, seed) -> (observation, info)`, which begins an episode from μ. Default: the
             environment's own `reset`, which is always D.
         options: for `gymnasium.make`, with an id.

@@ -39,6 +39,7 @@ BUILT_IN: dict[str, Callable[..., MDP]] = {
     "criss-cross": criss_cross,
     "six-class": six_class,
 }
+OWN = "own"  # The restarts that the model has in Python too.
 STAND_IN = 0.99
 RANGE = "reward_min", "reward_max"
 OF_ENVIRONMENTS = *RANGE, "costs"
@@ -65,7 +66,7 @@ class Model(NamedTuple):
         average: bool | None = None,
         warm_up: int | None = None,
         window: int | None = None,
-        asymptotic: bool | None = None,
+        floored: bool | None = None,
     ) -> MDP:
         """The problem, with whichever of these are given in place of its own."""
         problem = self.problem
@@ -96,7 +97,7 @@ class Model(NamedTuple):
                 "own steps, so is not used.",
                 stacklevel=1,
             )
-        return problem.with_asymptotic_evidence() if asymptotic else problem
+        return problem.with_floored_evidence() if floored else problem
 
 
 def named_model(text: str, seed: int | None = None, folder: Path | None = None) -> Model:
@@ -140,10 +141,12 @@ def with_starts(
     if start is not None:
         table = require_table(problem, "Choosing the start")
         problem = table.with_distributions(start=_start_weights(table, start, folder))
+    if restart == OWN:
+        return problem
     if not isinstance(restart, str) or restart in START_SHARES:
         return problem.with_restart(restart)
     if not (Path(restart).suffix or os.path.isfile(restart)):
-        check_choice("restart", restart, [*START_SHARES, "FILE.csv"])
+        check_choice("restart", restart, [OWN, *START_SHARES, "FILE.csv"])
     table = require_table(problem, "A file of restart weights")
     weights = read_weights(locate(restart, folder), table)
     return table.with_distributions(restart=weights).with_restart(0.0)

@@ -20,6 +20,8 @@ from cpi_jax._src.policies.table import TablePolicy
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.table import TabularMDP
 
+CANDIDATE = "candidate"  # RUN/candidate is the policy that a run could not prove.
+
 
 def named_policy(
     name: str, problem: MDP, code: Sequence[str] = (), folder: Path | None = None
@@ -33,6 +35,8 @@ def named_policy(
     path = Path(name)
     if is_python_source(name):
         return import_name(name)
+    if path.name == CANDIDATE and not path.exists() and path.parent.is_dir():
+        return _saved_policy(path.parent, problem, code, CANDIDATE)
     if path.is_dir():
         return _saved_policy(path, problem, code)
     if path.suffix or path.exists():
@@ -46,14 +50,17 @@ def named_policy(
 
 def check_code(code: Sequence[str] | None, *policies: str | None) -> None:
     """That each NAME=FILE.py:FUNCTION is for one of these policies."""
-    runs = [name for name in policies if code and name and Path(name).is_dir()]
+    folders = (name.removesuffix(CANDIDATE) for name in policies if code and name)
+    runs = [name for name in folders if Path(name).is_dir()]
     if code and not runs:
         raise InputError("--code is for a policy that is a saved run's folder, and none is given.")
     for name in {item.partition("=")[0] for item in code or ()}.difference(*map(code_in, runs)):
         warn_of_no_effect(f"--code {name}", "the saved policy uses no code of that name")
 
 
-def _saved_policy(path: Path, problem: MDP, code: Sequence[str]) -> PolicyLike:
+def _saved_policy(
+    path: Path, problem: MDP, code: Sequence[str], part: str = "policy"
+) -> PolicyLike:
     policy: PolicyLike
     given = {}
     for item in code:
@@ -64,10 +71,11 @@ def _saved_policy(path: Path, problem: MDP, code: Sequence[str]) -> PolicyLike:
             given[name] = import_name(source)
     try:
         saved = load(path, code=given)
-        policy = saved.policy
+        if (policy := getattr(saved, part)) is None:
+            raise InputError(f"The run in {path} has no {part}.")
     except MissingCode:
         saved = load_without_policy(path)
-        if not isinstance(problem, TabularMDP) or saved.probabilities is None:
+        if not isinstance(problem, TabularMDP) or saved.probabilities is None or part == CANDIDATE:
             raise
         policy = saved.probabilities  # On a table, these say everything.
         if saved.step_probabilities is not None:

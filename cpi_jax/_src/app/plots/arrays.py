@@ -8,10 +8,11 @@ from cpi_jax._src.methods.driver import Run
 def array_figures(runs: Run) -> dict[str, Figure]:
     frame, figures, terms = runs.to_frame(), {}, runs._terms
     assert terms is not None
-    bound = "asymptotic bound on the gain" if terms.asymptotic else "certified gain"
+    bound = "certified gain" if terms.bounded else "floored bound on the gain"
+    source = runs.certificate.gain_from if runs.certificate else "restart"
     drawings = {
         "returns": ("estimated_return", "the method's own estimate of its return"),
-        "gains": ("total_gain_at_least", f"{bound} from restarts"),
+        "gains": ("total_gain_at_least", f"{bound} from {source}s"),
         "step_sizes": ("alpha", "step size α"),
     }
     for name, (column, label) in drawings.items():

@@ -7,7 +7,6 @@ from matplotlib.ticker import MaxNLocator
 
 from cpi_jax._src.app.runs.result import Result
 from cpi_jax._src.app.runs.wording import bounds_other_figures, measure
-from cpi_jax._src.stats.asymptotic import Asymptotic
 
 MOST_LABELS = MOST_MARKERS = 40
 
@@ -15,7 +14,7 @@ MOST_LABELS = MOST_MARKERS = 40
 def run_figures(result: Result) -> dict[str, Figure]:
     alphas, gains = _column(result, "alpha"), _column(result, "gain_at_least")
     drawings = {
-        "returns": (_draw_returns, np.isfinite(result.restart_return)),
+        "returns": (_draw_returns, np.isfinite(getattr(result, f"{_source(result)}_return"))),
         "step_sizes": (_draw_step_sizes, np.isfinite(alphas).any()),
         "gains": (_draw_gains, np.isfinite(gains).any()),
         "occupancy": (_draw_occupancy, result.occupancy is not None),
@@ -32,26 +31,29 @@ def run_figures(result: Result) -> dict[str, Figure]:
 
 
 def _draw_returns(axes: Axes, result: Result) -> None:
+    source, noun, curve = _source(result), measure(result), result._curve
     steps = [0, *_column(result, "simulator_steps"), result.simulator_steps]
     if not result.simulator_steps:
         steps = list(range(len(steps)))
-    returns, noun = np.append(_returns(result), result.restart_return), measure(result)
-    if (interval := result.restart_return_interval) is None:
-        axes.step(steps, returns, where="post", label=f"exact {noun}")
+    returns = np.append(_returns(result), getattr(result, f"{source}_return"))
+    if result.certificate and np.isfinite(curve.get("learner_return", np.nan)).any():
+        axes.plot(curve["steps"], curve["learner_return"], "C7", label="the learner, from restarts")
+    if (interval := getattr(result, f"{source}_return_interval")) is None:
+        axes.step(steps, returns, "C0", where="post", label=f"exact {noun}")
     else:  # Joined up, their noise would look like losses.
-        axes.plot(steps[:-1], returns[:-1], ".", label="rough estimates")
-        kind = "asymptotic interval" if result.evidence == Asymptotic.label else "interval"
-        axes.vlines(steps[-1], *interval, linewidth=4, label=f"the final policy's {kind}")
-    gains = _column(result, "gain_at_least")
+        axes.plot(steps[:-1], returns[:-1], "C0.", label="accepted policies, roughly")
+        axes.vlines(steps[-1], *interval, linewidth=4, label="the final policy's interval")
     if result.certificate is not None and not bounds_other_figures(result):
-        proved = [0, *np.cumsum(gains), result.certificate.gain_at_least]
-        floor = returns[0] + _sign(result) * np.array(proved)
+        proved = [0.0]
+        for update, gain in zip(result.history, _column(result, "gain_at_least"), strict=True):
+            proved.append(gain + (proved[-1] if update.over == "previous" else 0))
+        floor = returns[0] + _sign(result) * np.append(proved, result.certificate.gain_at_least)
         axes.step(steps, floor, "C1--", where="post", label=_bound_label(result, "certified"))
-    if 0 < 20 * steps[1] < result.simulator_steps:  # Most updates come early.
+    if len(axes.lines) < 3 and 0 < 20 * steps[1] < result.simulator_steps:  # Updates come early.
         axes.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(steps[1])), linscale=0.3)
         axes.set_xlim(left=0)
     axes.set(xlabel="simulator steps" if result.simulator_steps else "update")
-    axes.set(ylabel=f"{noun} from restarts")
+    axes.set(ylabel=f"{noun} from {source}s")
     axes.legend()
 
 
@@ -69,7 +71,10 @@ def _draw_gains(axes: Axes, result: Result) -> None:
     # A difference of rough estimates is mostly noise.
     exact = result.restart_return_interval is None and result.restart_gain is not None
     if exact and not bounds_other_figures(result):
-        gains["realised"] = _sign(result) * np.diff(_returns(result))
+        returns, firsts = _returns(result), [update.over == "first" for update in result.history]
+        gains["realised"] = _sign(result) * (
+            returns[1:] - np.where(firsts, returns[0], returns[:-1])
+        )
     for label, values in gains.items():
         _by_update(axes, values, label=label)
     every = np.concatenate(list(gains.values()))
@@ -77,7 +82,7 @@ def _draw_gains(axes: Axes, result: Result) -> None:
         axes.set_yscale("log")
     else:
         axes.set_ylim(min(every.min(), 0), 1.1 * every.max())
-    axes.set(ylabel=f"{'saving' if result.objective == 'cost' else 'gain'} from restarts")
+    axes.set(ylabel=f"{'saving' if result.objective == 'cost' else 'gain'} from {_source(result)}s")
     axes.legend()
 
 
@@ -115,9 +120,15 @@ def _by_update(axes: Axes, values: np.ndarray, label: str | None = None) -> None
 
 
 def _returns(result: Result) -> np.ndarray:
-    """J_μ of the first policy and after each update."""
-    first = result.restart_return - _sign(result) * (result.restart_gain or 0)
-    return np.append(first, _column(result, "restart_return"))
+    """Of the first policy, and after each update."""
+    last, gain = (getattr(result, f"{_source(result)}_{name}") for name in ("return", "gain"))
+    return np.append(
+        last - _sign(result) * (gain or 0), _column(result, f"{_source(result)}_return")
+    )
+
+
+def _source(result: Result) -> str:
+    return result.certificate.gain_from if result.certificate else "restart"
 
 
 def _column(result: Result, name: str) -> np.ndarray:
@@ -125,8 +136,8 @@ def _column(result: Result, name: str) -> np.ndarray:
 
 
 def _bound_label(result: Result, usual: str) -> str:
-    asymptotic = result.certificate and result.certificate.evidence == Asymptotic.label
-    return "asymptotic bound" if asymptotic else usual
+    evidence = result.certificate and result.certificate.evidence
+    return usual if evidence in (None, "finite-sample") else f"{evidence} bound"
 
 
 def _sign(result: Result) -> int:

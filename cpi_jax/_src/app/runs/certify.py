@@ -1,32 +1,32 @@
 """Is this policy better than that one? The gate's test, for any two policies."""
 
+import math
 import warnings
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 
-from cpi_jax._src.app.runs.compiled import compiled, placed
-from cpi_jax._src.app.runs.drift import drift_warnings
+from cpi_jax._src.app.runs.compiled import Compiler
+from cpi_jax._src.app.runs.evaluate import own_key
 from cpi_jax._src.app.runs.report import certificate_of
 from cpi_jax._src.app.runs.result import Comparison
-from cpi_jax._src.base.count import LARGEST, Count
-from cpi_jax._src.base.errors import InputError, check_count, check_number
+from cpi_jax._src.base.control import driven_by
+from cpi_jax._src.base.count import LARGEST
+from cpi_jax._src.base.errors import InputError, check_choice, check_count, check_number
 from cpi_jax._src.base.noise import key_of
 from cpi_jax._src.base.pytree import f32
-from cpi_jax._src.certify.pairs import Tally, compare, gain_range
-from cpi_jax._src.certify.steering import Outlook, block_size, fewest_pairs
-from cpi_jax._src.engine.horizons import knee_of
 from cpi_jax._src.engine.meter import Meter
-from cpi_jax._src.engine.samples import BLOCK
+from cpi_jax._src.gate.long_run import LongRun
+from cpi_jax._src.gate.testing import Aim, Claim, Finding, test
+from cpi_jax._src.gate.world import World
 from cpi_jax._src.interfaces.algorithm import Claims
+from cpi_jax._src.methods.cpi import SOURCES
 from cpi_jax._src.policies.coerce import PolicyLike, as_policy, as_problem
-from cpi_jax._src.policies.policy import Policy, fingerprint
-from cpi_jax._src.stats.asymptotic import FEWEST_SAMPLES
 from cpi_jax._src.world.faults import forget, raise_caught, raise_for_faults
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.terms import Terms
 
 STREAM = 2**21  # Keeps these samples apart from those of `solve` and `evaluate`.
+ROOM = 2  # A forecast of the steps that a verdict needs is for an even chance.
 
 
 def certify(
@@ -38,98 +38,99 @@ def certify(
     budget: float = 1e7,
     delta: float = 0.05,
     seed: int = 0,
+    gain_from: str = "start",
 ) -> Comparison:
-    """Test whether `candidate` gains more than `margin` over `baseline`, and stop once it is known.
+    """Test whether `candidate` gains more than `margin` over `baseline`.
 
-    The gain is in J_μ, the return from the problem's restart distribution. For the return from the
-    start distribution, pass `problem.with_restart("start")`.
+    With a range it stops once it knows. Without one it spends its budget, to meet rare losses.
 
     Args:
         problem: a `Problem`, a table, or what `from_gymnasium` returns.
         seed: it decides the episodes. Change it if the candidate was picked with this one.
         candidate, baseline: a `Policy`, a function of the observation, a table, or "uniform".
         margin: in units of the return. A negative one asks for "no worse than".
-        budget: the most simulator steps. Under an average, a check for drift uses what is left.
+        budget: the most simulator steps. Under an average, a quarter goes to far longer episodes.
         delta: the probability that the verdict or either bound is false. If you test k candidates
             and keep one that passes, that is kδ.
+        gain_from: where episodes begin: "start", as real ones do, or "restart".
 
     Returns:
         A `Comparison`, whose `verdict` is "better", "worse" or "undecided".
     """
     problem = as_problem(problem)
-    policies = as_policy(problem, baseline), as_policy(problem, candidate)
+    policies = [as_policy(problem, baseline), as_policy(problem, candidate)]
     problem.require_samplable()
     margin, delta = check_number("margin", margin), check_number("delta", delta, 1e-30, 1, "[)")
-    limit = Count.of(check_count("budget", budget, 1, LARGEST))
-    warn_of_cost(problem, int(limit), 1)
+    budget, gain_from = (
+        check_count("budget", budget, 1, LARGEST),
+        check_choice("gain_from", gain_from, SOURCES),
+    )
     forget()
-    arguments = placed((problem, *policies, key_of(seed), limit, margin, delta))
-    tally, needed, meter = jax.device_get(compiled(_test)(*arguments))
+    with driven_by(Compiler((problem, policies), budget)):
+        world, meter = World(problem), Meter.of(own_key(key_of(seed), STREAM, policies), budget)
+        claim = Claim(world.source(start=gain_from == "start"), policies[0], f32(margin))
+        aim = Aim(f32(budget), f32(budget), f32(0), np.True_)
+        (found,), meter = test(world, policies[1], [claim], np.full((2, 1), delta / 2), aim, meter)
+        needed = ROOM * found.outlook.steps_to_show(world, abs(found.value[0] - margin), delta / 2)
+        terms, farthest = Terms.of(problem), float(world.gain_range) if world.bounded else math.inf
     raise_for_faults(meter.faults)
-    if tally.faulty:
+    if found.broken:
         raise_caught()
         raise InputError(
             "The candidate gave an action that is out of range or not allowed, or probabilities "
             "that are negative, NaN or do not sum to 1. Mend it, or `action_mask`."
         )
-    lower, upper, pairs = float(tally.lower), float(tally.upper), int(tally.evidence.count)
-    verdict = "better" if lower > margin else "worse" if upper < margin else "undecided"
-    start_gain = lower if problem.restarts_at_start() else -jnp.inf
-    claims = Claims(delta, lower, start_gain_at_least=start_gain, unseen_share=tally.unseen)
-    left = int(limit) - int(meter.spent)
-    notes = problem.remarks + drift_warnings(problem, list(policies), seed, left)
-    for note in notes:
+
+    verdict, doubt = _verdict(found, margin)
+    lower, floor = max(float(found.lower[0]), -farthest), found.floor
+    claims = Claims(
+        delta, lower, gain_from=gain_from, floor=floor.level, unseen_share=floor.unseen_share
+    )
+    if gain_from == "start" or terms.start_share == 1:
+        claims = claims._replace(
+            start_gain_at_least=lower,
+            start_floor=floor.level,
+            start_unseen_share=floor.unseen_share,
+        )
+    if found.long_run is not None and verdict == "better":
+        claims = claims._replace(looked_ahead=found.long_run.length)
+    for note in problem.remarks + doubt:
         warnings.warn(note, stacklevel=2)
+    pairs, open_ = int(found.outlook.gains.samples), verdict == "undecided" and not doubt
     return Comparison(
         verdict=verdict,
-        certificate=certificate_of(Terms.of(problem), claims, updates=None),
+        certificate=certificate_of(terms, claims, updates=None),
         margin=margin,
-        gain=float(tally.evidence.means.mean()) if pairs else None,
-        gain_at_most=upper,
+        gain=float(found.value[0]) if pairs else None,
+        gain_at_most=min(float(found.upper[0]), farthest),
+        ceiling=None if np.isnan(found.ceiling.level) else float(found.ceiling.level),
         pairs=pairs,
         simulator_steps=int(meter.spent),
-        steps_needed=float(needed) if verdict == "undecided" and 0 < needed < LARGEST else None,
-        warnings=notes,
+        steps_needed=max(float(needed), 1.5 * budget) if open_ and needed < LARGEST else None,
+        warnings=problem.remarks + doubt,
     )
 
 
-def warn_of_cost(problem: MDP, budget: int, share: float) -> None:
-    """Before any slow step is taken, if a test with that share of the budget may show nothing."""
-    if not (problem.on_host and problem.asymptotic):
-        return
-    length = problem.criterion.end or int(knee_of(problem) + problem.criterion.steps)
-    if (cost := 2 * FEWEST_SAMPLES * length) > share * budget:
-        warnings.warn(
-            f"Without a reward_range, evidence needs {FEWEST_SAMPLES:,} pairs of episodes. That is "
-            f"{cost:.2g} steps unless they end early, and this budget has {share * budget:.2g} for "
-            f"a test, so it may show nothing. Give a budget of {cost / share:.2g}, or declare the "
-            "range: a large gain then takes a few dozen episodes.",
-            stacklevel=3,
-        )
+def _verdict(found: Finding, margin: float) -> tuple[str, tuple[str, ...]]:
+    """With a warning, if the long run does not agree with an average's window."""
+    long_run, worse = found.long_run, found.upper[0] < margin
+    if found.holds:
+        return "better", ()
+    if long_run is None or (worse and long_run.mirrored().bears_out(-margin)):
+        return "worse" if worse else "undecided", ()
+    agrees = not worse and (found.value[0] <= margin or long_run.bears_out(margin))
+    return "undecided", () if agrees else (_disagreement(float(found.value[0]), long_run),)
 
 
-def _test(
-    problem: MDP,
-    baseline: Policy,
-    candidate: Policy,
-    key: jax.Array,
-    budget: Count,
-    margin: jax.Array,
-    delta: jax.Array,
-) -> tuple[Tally, jax.Array, Meter]:
-    """The tally, about how many steps a verdict needs, and the meter."""
-    # Keys that depend on both policies are not those that selected either.
-    for word in (STREAM, fingerprint(baseline), fingerprint(candidate)):
-        key = jax.random.fold_in(key, word)
-
-    def wanted(tally: Tally) -> jax.Array:
-        undecided = (tally.lower <= margin) & (tally.upper >= margin)
-        return undecided * block_size(tally.evidence.count / 2, fewest_pairs(problem))
-
-    meter = Meter.of(key, budget)
-    tally, meter = compare(problem, baseline, candidate, meter, f32(delta) / 2, wanted, BLOCK)
-    found, (width, _) = Outlook.of(tally), gain_range(problem)
-    if not problem.asymptotic:
-        lower, upper = jnp.maximum(tally.lower, -width), jnp.minimum(tally.upper, width)
-        tally = tally._replace(lower=lower, upper=upper)
-    return tally, found.steps_to_show(width, abs(found.gain - margin)), meter._replace(key=None)
+def _disagreement(window: float, long_run: LongRun) -> str:
+    late, length = long_run.late, int(long_run.length)
+    if not late.samples:
+        return "The budget cannot pay for a look at the long run, which an average needs. Raise it."
+    later = f"it is {late.mean:.4g} ± {2 * late.error:.2g} in steps {length // 2:,} to {length:,}"
+    later += f", after {late.mean - long_run.change.mean:.4g} around step {length // 10:,}"
+    if np.isnan(late.mean):
+        later = "further on a reward left its range, a state was NaN or an action was not allowed"
+    return (
+        f"The long run does not bear out the window: the gain is about {window:.4g} there, but "
+        f"{later}. The system may be unstable, or need a longer warm_up."
+    )

@@ -6,16 +6,21 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from cpi_jax._src.base.control import Kernel
 from cpi_jax._src.base.freeze import calls_host
 from cpi_jax._src.base.kernels import on_cpu, splitting_is_off
 from cpi_jax._src.base.memory import require_memory
+from cpi_jax._src.base.noise import key_of
+from cpi_jax._src.base.pytree import is_key
 from cpi_jax._src.engine.lanes import lane_mesh, on_devices
 
 # In the whole process. A CPU executable holds up to 1,500 memory mappings, and XLA crashes at
 # Linux's limit of 65,530.
 MOST_KEPT = 32
+LARGE = 1024  # Entries of an array.
 BRIEF = 3e6  # A run of fewer steps takes less time than compiling it well does.
 PASSES, NEW_EMITTERS = "xla_disable_hlo_passes", "xla_cpu_use_fusion_emitters"
 CPU_OPTIONS: dict[str, Any] = {
@@ -79,34 +84,59 @@ def _kept(program: Program, *signature: Any) -> list[Prepared]:
     return []
 
 
-@functools.cache
-def compiled(function: Callable[..., Any], *, brief: bool = False, alone: bool = False) -> Program:
-    """`function`, for `placed` arguments, with its rollouts shared among all CPU devices.
+class Compiler:
+    """The `Host` of `solve`, `certify` and `evaluate`: use it under `driven_by`.
 
     One accelerator is used alone: its sums have no fixed order, so that copies of a run on
     several could drift apart. So is one device if the host is called, which each would do anew.
+
+    Args:
+        constants: a tree whose large arrays many kernels take. They are copied only once.
+        steps: about how many the work will take.
     """
 
-    @functools.wraps(function)
-    def shared(*arguments: Any) -> Any:
-        return on_devices(function, _devices(alone or calls_host(arguments)))(*arguments)
+    def __init__(self, constants: Any, steps: float) -> None:
+        self._brief = steps < BRIEF
+        self._alone = self._brief or calls_host(constants) or not on_cpu()
+        self._large = {id(x): x for x in jax.tree.leaves(constants) if np.size(x) > LARGE}
+        self._copies: dict[tuple[int, bool], Any] = {}
 
-    return Program(shared, brief=brief)
+    def call(self, kernel: Kernel, arguments: tuple[Any, ...]) -> Any:
+        program, placed = self._placing(kernel, arguments)
+        return jax.device_get(program(*placed))
+
+    def prepare(self, kernel: Kernel, arguments: tuple[Any, ...]) -> Any:
+        program, placed = self._placing(kernel, arguments)
+        shapes, key = program.prepare(*placed).results, key_of(0)
+        return jax.tree.map(lambda x: key if is_key(x) else np.zeros(x.shape, x.dtype), shapes)
+
+    def _placing(self, kernel: Kernel, arguments: tuple[Any, ...]) -> tuple[Program, Any]:
+        shared = kernel.parallel and not self._alone and jax.local_device_count() > 1
+
+        def put(leaf: Any) -> Any:
+            if isinstance(leaf, jax.Array):
+                return jax.device_get(leaf)
+            if id(leaf) in self._large:
+                if (id(leaf), shared) not in self._copies:
+                    everywhere = NamedSharding(lane_mesh(jax.local_devices()), PartitionSpec())
+                    self._copies[id(leaf), shared] = jax.device_put(
+                        leaf, everywhere if shared else None
+                    )
+                return self._copies[id(leaf), shared]
+            # A weak type would be converted anew at each use.
+            return np.float32(leaf) if type(leaf) is float and not jax.enable_x64.value else leaf
+
+        return _program(kernel, self._brief, shared), jax.tree.map(put, arguments)
 
 
-def placed(tree: Any, *, alone: bool = False) -> Any:
-    """`tree` where `compiled` functions want it, so that no call copies it."""
-    devices = _devices(alone or calls_host(tree))
-    place: Any = NamedSharding(lane_mesh(devices), PartitionSpec())
-    if len(devices) == 1:
-        place = jax.device_put(False, devices[0]).sharding
+@functools.cache
+def _program(kernel: Kernel, brief: bool, shared: bool) -> Program:
+    @functools.wraps(kernel.function)
+    def function(*arguments: Any) -> Any:
+        devices = jax.local_devices()[: None if shared and not calls_host(arguments) else 1]
+        return on_devices(kernel.function, devices)(*arguments)
 
-    def put(leaf: Any) -> Any:
-        if isinstance(leaf, jax.ShapeDtypeStruct):
-            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place)
-        return leaf if getattr(leaf, "sharding", None) == place else jax.device_put(leaf, place)
-
-    return jax.tree.map(put, tree)
+    return Program(function, brief=brief)
 
 
 def _fitting(lowered: Any, options: dict[str, Any]) -> Any:
@@ -115,10 +145,6 @@ def _fitting(lowered: Any, options: dict[str, Any]) -> Any:
         size = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
         require_memory(size, "This", "Make states, observations or networks smaller.")
     return executable
-
-
-def _devices(alone: bool) -> list[Any]:
-    return jax.local_devices()[: 1 if alone or not on_cpu() else None]
 
 
 def _type_of(leaf: Any) -> tuple[Any, ...]:

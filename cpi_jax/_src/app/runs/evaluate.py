@@ -1,42 +1,35 @@
 """A policy's returns for a report: exact on a table, and otherwise sampled."""
 
-import functools
+import math
 import warnings
-import zlib
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
-from cpi_jax._src.app.runs.compiled import Program, compiled, placed
-from cpi_jax._src.app.runs.drift import drift_warnings
+from cpi_jax._src.app.runs.compiled import Compiler
 from cpi_jax._src.app.runs.result import Evaluation, evidence_of, in_units, terms_of
 from cpi_jax._src.app.runs.wording import UNRESOLVED
+from cpi_jax._src.base.control import Kernel, driven_by
+from cpi_jax._src.base.count import LARGEST
 from cpi_jax._src.base.errors import warn_of_no_effect
-from cpi_jax._src.base.noise import key_of
-from cpi_jax._src.certify.estimate import (
-    check_delta,
-    check_rollouts,
-    checked,
-    estimate_returns,
-)
-from cpi_jax._src.engine.samples import BLOCK, block_for
+from cpi_jax._src.base.noise import hashed, key_of, split
+from cpi_jax._src.engine.meter import Meter
+from cpi_jax._src.estimators.estimate import check_delta, check_rollouts, gather_fixed, world_for
 from cpi_jax._src.exact import finite, solver
+from cpi_jax._src.gate.long_run import ERRORS, LONG_RUN_SHARE, look_ahead
+from cpi_jax._src.gate.tally import Tally
+from cpi_jax._src.gate.world import World
 from cpi_jax._src.policies.coerce import PolicyLike, as_policy, as_problem, as_table
 from cpi_jax._src.policies.policy import Policy, fingerprint
 from cpi_jax._src.policies.schedule import Schedule
-from cpi_jax._src.stats.asymptotic import unseen_share
-from cpi_jax._src.world.build import chain_under
-from cpi_jax._src.world.faults import forget
+from cpi_jax._src.world.faults import forget, raise_for_faults
 from cpi_jax._src.world.mdp import MDP
-from cpi_jax._src.world.table import TabularMDP, require_table
+from cpi_jax._src.world.table import TabularMDP
 
-P = TypeVar("P", bound=MDP)
-
-DEFAULT_ROLLOUTS, ROUGH_ROLLOUTS = 10_000, 256
-DELTA = 0.05
-HOST_THRIFT = 10  # An environment gets so many times fewer.
-LARGE_BLOCK = 2**14  # For very many rollouts, so that devices wait for each other less often.
+ROLLOUTS, HOST_ROLLOUTS, DELTA = 10_000, 1000, 0.05
+STREAM = 2**20  # Keeps these samples apart from those of `solve` and `certify`.
+NOTABLE = 0.02  # A drift of less than this share of the mean is not worth a warning.
 
 
 def evaluate(
@@ -69,105 +62,111 @@ def evaluate(
     policies = [policy] if baseline is None else [baseline, policy]
     problem = as_problem(problem)
     problem = problem if horizon is None else problem.with_horizon(horizon)
-    if rollouts is not None or not isinstance(problem, TabularMDP):
-        usual = thrifty(problem, DEFAULT_ROLLOUTS)
-        rollouts = check_rollouts(problem, usual if rollouts is None else rollouts)
-    else:
+    forget()
+    if rollouts is None and isinstance(problem, TabularMDP):
         for name in ["seed"] * (seed != 0) + ["delta"] * (delta != DELTA):
             warn_of_no_effect(name, "a table is evaluated exactly, unless you give rollouts")
-    forget()
-    found = evaluation(problem, policies, rollouts, seed, delta)
+        found = exactly(problem, policies)
+    else:
+        usual = HOST_ROLLOUTS if problem.on_host else ROLLOUTS
+        rollouts = check_rollouts(problem, usual if rollouts is None else rollouts)
+        problem.require_samplable()
+        policies = [as_policy(problem, each) for each in policies]
+        effort = 10.0 * rollouts * problem.criterion.steps
+        found = sampled(
+            world_for(problem, rollouts), policies, seed, check_delta(delta), effort, count=rollouts
+        )
     for note in found.warnings:
         warnings.warn(note, stacklevel=2)
     return found
 
 
-def evaluation(
-    problem: MDP,
-    policies: list[Any],
-    count: int | None,
-    seed: int = 0,
-    delta: float = DELTA,
-    brief: bool = False,
+def sampled(
+    world: World,
+    policies: list[Policy],
+    seed: int,
+    delta: float,
+    effort: float,
+    *,
+    count: float = math.inf,
+    steps: float = LARGEST,
+    known: dict[str, dict[str, Any]] | None = None,
 ) -> Evaluation:
-    """Of one policy, or of a baseline and a policy, from `count` rollouts or else exactly."""
-    key, delta = key_of(seed), check_delta(delta)
-    if count is None:
-        return _exactly(require_table(problem, "An exact value"), policies)
+    """From `count` rollouts from each distribution, within `steps` in all, unless it is `known`.
 
-    problem.require_samplable()
-    policies = [as_policy(problem, each) for each in policies]
-    fields = terms_of(problem)
-    fields.update(evaluation_steps=0, evidence=evidence_of(problem))
-    # Each distribution gives one interval for the return, and one for the gain if there is one.
-    share = delta / (2 * len(policies))
-    if problem.asymptotic:
-        fields["unseen_share"] = float(unseen_share(share / 2, count))
-    sampled, acting = problem, policies
-    if isinstance(problem, TabularMDP) and _repays_a_chain(problem, policies, count):
-        # With nothing to pair, one draw can give both action and successor.
-        rows = as_table(problem, policies[0])
-        key = key_of(int(seed) ^ zlib.crc32(rows.tobytes()) << 32)  # The chain hides the policy.
-        sampled = chain_under(problem, rows)
-        acting = [as_policy(sampled, None)]
-    block = max(block_for(count), LARGE_BLOCK * (count > 8 * LARGE_BLOCK))
-    for index, (name, source) in enumerate(_sources(sampled).items()):
-        if not (index and problem.restarts_at_start()):
-            arguments = placed((source, acting, key, index, count, share))
-            estimate, meter = _sampler(block, brief)(*arguments)
-            found = jax.device_get(checked((estimate, meter)))
-            fields["evaluation_steps"] += int(meter.spent)
-        if problem.horizon is not None:
-            fields.setdefault("cut_share", round(float(found.value[-1]), 6))
-        rows_of = {"return": 0} if len(policies) == 1 else {"return": 1, "gain": 2}
-        for quantity, row in rows_of.items():
-            value, low, high = map(float, jax.tree.leaves(found[row]))
-            if quantity == "return":
-                value, (low, high) = in_units(problem, value), in_units(problem, (low, high))
-            fields |= {f"{name}_{quantity}": value, f"{name}_{quantity}_interval": (low, high)}
-    notes = problem.remarks + drift_warnings(problem, policies, seed, fields["evaluation_steps"])
-    return Evaluation(**fields, warnings=notes)
+    `effort` is the steps of the whole call, by which its kernels are compiled.
+    """
+    problem, known = world._problem, dict(known or {})
+    fields = terms_of(problem) | {"evidence": evidence_of(problem), "warnings": problem.remarks}
+    with driven_by(Compiler((problem, policies), effort)):
+        alike, spent = bool(world.restarts_at_start), 0
+        missing = [name for name in ("start", "restart")[: 2 - alike] if name not in known]
+        for turn, name in enumerate(missing):
+            key = own_key(key_of(seed), STREAM + (name == "start"), policies)
+            meter = Meter.of(key, max(steps - spent, 0) // (len(missing) - turn))
+            source, share = world.source(start=name == "start"), delta / (2 * len(policies))
+            tally, meter = gather_fixed(world, policies, source, meter, count, share)
+            raise_for_faults(meter.faults)
+            value = np.where(tally.episodes > 0, tally.seen.mean, np.nan)
+            known[name] = figures_of(problem, name, value, tally.lower, tally.upper)
+            if name == "start":
+                if problem.horizon is not None and tally.episodes:
+                    fields["cut_share"] = round(1 - float(tally.ended[-1]), 6)
+                if problem.average and steps == LARGEST:
+                    drift, meter = _drift(world, policies, tally, meter)
+                    fields["warnings"] += drift
+            if unseen := np.nan_to_num(
+                [tally.floor.unseen_share, tally.ceiling.unseen_share]
+            ).max():
+                fields["unseen_share"] = max(float(unseen), fields.get("unseen_share", 0))
+            spent += int(meter.spent)
+    if alike:
+        known["restart"] = {f"re{name}": value for name, value in known["start"].items()}
+    return Evaluation(**fields, **known["start"], **known["restart"], evaluation_steps=spent)
 
 
-def thrifty(problem: MDP, count: int) -> int:
-    """For samples that no budget pays for."""
-    return count // HOST_THRIFT if problem.on_host else count
+def figures_of(problem: MDP, source: str, value: Any, lower: Any, upper: Any) -> dict[str, Any]:
+    """An `Evaluation`'s fields for one distribution, from the rows of a `Tally`."""
+    fields = {}
+    for quantity, row in ({"return": 0} if len(value) == 1 else {"return": 1, "gain": 2}).items():
+        low, high = float(lower[row]), float(upper[row])
+        found = float(np.clip(value[row], min(low, high), high)), (low, high)
+        found = found if quantity == "gain" else (in_units(problem, each) for each in found)
+        fields[f"{source}_{quantity}"], fields[f"{source}_{quantity}_interval"] = found
+    return fields
 
 
-def rough_return(problem: MDP, policy: Policy, key: jax.Array) -> float:
-    """J_μ from a few rollouts, for a learning curve."""
-    arguments = placed((problem, [policy], key, 2, thrifty(problem, ROUGH_ROLLOUTS), 0.5))
-    return float(np.asarray(checked(_sampler(BLOCK, True)(*arguments)).value)[0])
+@Kernel
+def own_key(key: jax.Array, stream: int, policies: list[Policy]) -> jax.Array:
+    """Keys that depend on the policies cannot be the ones that selected them."""
+    for word in (stream, *map(fingerprint, policies)):
+        key = split(jax.random.fold_in(hashed(key), word))[0]
+    return key
 
 
-def prepare_evaluation(problem: MDP, policies: list[Policy], brief: bool) -> None:
-    """Begin to compile `evaluate` for a simulator, and policies like these."""
-    arguments = problem, policies, key_of(0), 0, DEFAULT_ROLLOUTS, 0.5
-    _sampler(block_for(DEFAULT_ROLLOUTS), brief).prepare(*placed(arguments))
+def _drift(
+    world: World, policies: list[Policy], tally: Tally, meter: Meter
+) -> tuple[tuple[str, ...], Meter]:
+    """A warning, if an average's window does not stand for the long run."""
+    source, steps = world.source(start=True), LONG_RUN_SHARE * tally.steps
+    found, meter = look_ahead(world, policies[-1:], source, steps, meter)
+    raise_for_faults(meter.faults)
+    row = len(policies) - 1
+    window, late = tally.seen.mean[row], found.late.mean
+    noise = ERRORS * np.hypot(tally.seen.error[row], found.late.error)
+    if not found.late.samples or abs(late - window) <= max(noise, NOTABLE * abs(window)):
+        return (), meter
+    window, late = (in_units(world._problem, float(each)) for each in (window, late))
+    change = f"the policy's mean goes from {window:.4g} to {late:.4g} by step {found.length:,}"
+    if math.isnan(late):
+        change = "further on, a reward left its range, a state was NaN or an action was not allowed"
+    return (
+        f"The mean drifts: {change}. What is shown holds for the window, and maybe not in the long "
+        "run. The system may be unstable, or need a longer warm_up.",
+    ), meter
 
 
-def _repays_a_chain(table: TabularMDP, policies: list[Policy], count: int) -> bool:
-    """A new alias table costs about 50 steps for each outcome."""
-    steps = count * (table.criterion.end or 10 * table.criterion.steps)
-    return len(policies) == 1 and not policies[0].own_horizon and steps > 50 * len(table.pair)
-
-
-@functools.cache
-def _sampler(block: int, brief: bool) -> Program:
-    def sample(problem: MDP, policies: list[Policy], key: jax.Array, index: int, *rest: Any) -> Any:
-        # Keys that depend on the policy cannot be the ones that selected it.
-        digest = fingerprint(policies[-1])
-        key = jax.random.fold_in(jax.random.fold_in(key, digest), 2**20 + index)
-        return estimate_returns(block, problem, policies, key, *rest)
-
-    return compiled(sample, brief=brief)
-
-
-def _sources(problem: P) -> dict[str, P]:
-    return {"start": problem.with_restart("start"), "restart": problem}
-
-
-def _exactly(table: TabularMDP, policies: list[PolicyLike]) -> Evaluation:
+def exactly(table: TabularMDP, policies: list[PolicyLike]) -> Evaluation:
     if table.horizon is None:  # A baseline is judged over the same steps as a schedule.
         horizons = (p.own_horizon for p in policies if isinstance(p, Policy))
         table = table.with_horizon(min(filter(None, horizons), default=None))
@@ -176,8 +175,7 @@ def _exactly(table: TabularMDP, policies: list[PolicyLike]) -> Evaluation:
     fields = terms_of(table)
     if table.horizon is not None:
         fields["cut_share"] = finite.cut_share(table, policies[-1])
-    for name, source in _sources(table).items():
-        weights = source.restart_distribution()
+    for name, weights in {"start": table.start, "restart": table.restart_distribution()}.items():
         fields[f"{name}_return"] = in_units(table, float(weights @ values[-1]))
         if len(values) == 2:
             fields[f"{name}_gain"] = float(weights @ (values[1] - values[0]))

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import ClassVar
 
-from cpi_jax._src.app.runs.evaluate import evaluation
+from cpi_jax._src.app.runs.evaluate import exactly
 from cpi_jax._src.app.runs.identity import settings_of
 from cpi_jax._src.app.runs.result import Result
 from cpi_jax._src.base.errors import InputError, check_count, check_number
@@ -41,7 +41,7 @@ def solve_exactly(problem: MDP, method: Exact, init: PolicyLike) -> Result:
     problem = problem if method.horizon is None else problem.with_horizon(method.horizon)
     best = solver.optimum(problem, **vars(method))
     policy = best.schedule or as_policy(problem, best.policy)
-    report = evaluation(problem, [policy], None)
+    report = exactly(problem, [policy])
     notes: tuple[str, ...] = (
         () if best.converged else (f"Not converged: values may be off by {best.error_bound:.3g}.",)
     )
@@ -50,7 +50,7 @@ def solve_exactly(problem: MDP, method: Exact, init: PolicyLike) -> Result:
     if init is not None:
         first = init if isinstance(init, Schedule) else as_policy(problem, init)
         try:
-            report = evaluation(problem, [first, policy], None)
+            report = exactly(problem, [first, policy])
         except InputError as error:  # At discount 1, the first policy may never end.
             notes += (f"There is no gain over the first policy to report. {error}",)
     unfinished = "iterations" if best.iterations == method.max_iterations else "stalled"

@@ -34,12 +34,17 @@ def settings_of(problem: MDP, algorithm: Any) -> dict[str, Any]:
 
 def stated_terms(problem: MDP) -> dict[str, Any]:
     """Those that the problem has of the terms that format version 1 lacks."""
-    names = "horizon", "average", "warm_up", "window", "asymptotic"
-    terms = {name: getattr(problem, name) for name in names}
+    names = "horizon", "average", "warm_up", "window"
+    terms = {name: getattr(problem, name) for name in names} | {"floored": not problem.bounded}
     terms["costs"] = problem.costs and not isinstance(problem, TabularMDP)
     return {
         name: value for name, value in terms.items() if value is not None and value is not False
     }
+
+
+def in_todays_terms(stored: dict[str, Any]) -> dict[str, Any]:
+    """Format version 2 named a problem without a range by the evidence that it then had."""
+    return {"floored" if name == "asymptotic" else name: value for name, value in stored.items()}
 
 
 def described(value: Any) -> Any:
@@ -96,7 +101,7 @@ def hash_of_code(*frozen: Any) -> str:
 
 
 def same_digest(one: Digest, other: Digest) -> bool:
-    if one.get("terms", {}) != other.get("terms", {}):
+    if in_todays_terms(one.get("terms", {})) != in_todays_terms(other.get("terms", {})):
         return False
     if one.get("traced_by") == other.get("traced_by") and one["hash"] != other["hash"]:
         return False

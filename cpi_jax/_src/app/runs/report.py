@@ -5,12 +5,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from cpi_jax._src.app.runs.compiled import BRIEF
-from cpi_jax._src.app.runs.diagnostics import shared_offset
-from cpi_jax._src.app.runs.drift import drift_warnings
-from cpi_jax._src.app.runs.evaluate import evaluation
+from cpi_jax._src.app.runs.advice import NO_SIGNAL, advise
+from cpi_jax._src.app.runs.evaluate import exactly, figures_of, sampled
 from cpi_jax._src.app.runs.identity import settings_of
 from cpi_jax._src.app.runs.result import (
     Certificate,
@@ -21,103 +20,169 @@ from cpi_jax._src.app.runs.result import (
     in_units,
     terms_of,
 )
-from cpi_jax._src.app.runs.wording import advise
-from cpi_jax._src.interfaces.algorithm import REPORT_SHARE, Claims, Stop
+from cpi_jax._src.base.count import Count
+from cpi_jax._src.base.errors import InputError
+from cpi_jax._src.base.pytree import is_traced, take
+from cpi_jax._src.gate.world import COUNTED_TAIL, World
+from cpi_jax._src.interfaces.algorithm import REPORT_SHARE, REPORT_STEPS, Claims, Stop
 from cpi_jax._src.methods.driver import Inputs, Run
-from cpi_jax._src.methods.loop import MixingAlgorithm
-from cpi_jax._src.stats.asymptotic import FEWEST_SAMPLES, Asymptotic
-from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.table import TabularMDP
 from cpi_jax._src.world.terms import Terms
+
+Returns = Sequence[Sequence[float]]  # J_D and J_μ after each update.
 
 CONTRADICTION = (
     "The final evaluation found less gain than was claimed. If the assumptions hold, that "
     "happens in under a share δ of runs. Do not rely on this run, and check that your functions "
     "are pure."
 )
-DOUBT = (
-    "A later sample did not bear out the gain that was shown. That may be noise, or a rare loss "
-    "that asymptotic evidence missed. Before you rely on this policy, test it with `certify` and a "
-    "larger budget, or declare a reward_range."
-)
 
 
-def result_of(inputs: Inputs, run: Run, returns: Sequence[float], seed: int) -> Result:
-    """The report on `run`, whose arrays are on the host. `returns` has J_μ after each update."""
-    problem, algorithm, first, *_ = inputs
-    steps, stop, budget = int(run.simulator_steps), Stop(int(run.stop)), int(inputs.budget)
-    reason = (Stop.INTERRUPTED if stop == Stop.RUNNING else stop).name.lower()
-    claims = run.certificate
-    terms = Terms.of(problem)
-    certificate = None if claims is None else certificate_of(terms, claims, int(run.updates))
-    idle = isinstance(algorithm, MixingAlgorithm) and not run.updates
-    exact = isinstance(problem, TabularMDP)
-    report = evaluation(
-        problem,
-        [first] if idle and exact else [first, run.policy],  # One program serves every outcome.
-        count=None if exact else _report_rollouts(problem, steps),
-        seed=seed,
-        delta=REPORT_SHARE * certificate.delta if certificate else 0.05,
-        brief=budget < BRIEF,
-    )
-    advice, notes = None, report.warnings + _start_warnings(report, certificate is not None)
-    if exact and certificate is not None and not idle:
-        notes += drift_warnings(problem, [first, run.policy], seed, steps)
-    if idle:
+def keeping_steps_to_report(inputs: Inputs) -> Inputs:
+    """With a budget that leaves enough for `result_of`."""
+    problem, algorithm, _, budget, _ = inputs
+    share = 0 if isinstance(problem, TabularMDP) else algorithm._report_share(problem)
+    return inputs._replace(budget=Count.of(int(budget) - int(share * int(budget))))
+
+
+def result_of(inputs: Inputs, run: Run, returns: Returns | None, seed: int, budget: int) -> Result:
+    """The report on `run`, whose arrays are on the host. It spends only what is left of `budget`."""
+    problem, algorithm = inputs.problem, inputs.algorithm
+    result, review = unevaluated(run, returns), run._review
+    certificate, unchanged = result.certificate, _keeps_first_policy(run)
+    policies = [inputs.first if review is None else review.first, run.state.policy]
+    if isinstance(problem, TabularMDP):
+        report = exactly(problem, policies[:1] if unchanged else policies)
+    else:
+        steps = min(budget - result.simulator_steps, REPORT_STEPS * budget)
+        delta = REPORT_SHARE / 2 * certificate.delta if certificate else 0.05
+        world = World(problem, getattr(algorithm, "block_size", World.block))
+        known = {} if review is None else _tested_figures(inputs, run, unchanged)
+        report = sampled(world, policies, seed, delta, budget, steps=steps, known=known)
+
+    advice, notes = None, report.warnings + _start_warnings(report, certificate)
+    if unchanged:
         report = _without_gain(report)
-        if run._shortfall is not None and certificate is not None:
-            advice = advise(run._shortfall, reason, budget, certificate, shared_offset(problem))
+        if review is not None:
+            advice = advise(problem, review, result, budget)
+            notes += (NO_SIGNAL,) * bool(review.flat and not review.gain > 0)
     elif certificate is not None and _contradicts(report, certificate):
-        notes += (DOUBT if problem.asymptotic else CONTRADICTION,)
-    elif certificate is not None:
-        report, certificate = _best_of_both(report, certificate, bool(problem.restarts_at_start()))
-    return Result(
+        notes += (CONTRADICTION,)
+    return dataclasses.replace(
+        result,
         **vars(dataclasses.replace(report, warnings=notes)),
-        method=algorithm.name,
-        policy=run.policy,
-        stop_reason=reason,
-        simulator_steps=steps,
-        certificate=certificate,
-        history=history_of(terms, run, returns),
         settings={"seed": int(seed), "budget": budget} | settings_of(problem, algorithm),
         advice=advice,
     )
 
 
-def history_of(terms: Terms, run: Run, returns: Sequence[float]) -> tuple[Update, ...]:
-    entries, spent = run.history, np.asarray(run.history.simulator_steps)
-    return tuple(
-        Update(
-            simulator_steps=int(spent[index]),
-            restart_return=in_units(terms, float(returns[index])),
-            alpha=_finite(entries.alpha[index]),
-            gain_at_least=_finite(entries.gain_at_least[index]),
-        )
-        for index in range(int(run.updates))
+def unevaluated(run: Run, returns: Returns | None = None) -> Result:
+    """What follows from the arrays alone. Its returns are NaN."""
+    terms, claims, review, stop = run._terms, run.certificate, run._review, Stop(int(run.stop))
+    assert terms is not None
+    updates = 0 if _keeps_first_policy(run) else int(run.updates)
+    certified = claims is not None and stop != Stop.FAILED
+    return Result(
+        **terms_of(terms),
+        start_return=math.nan,
+        restart_return=math.nan,
+        method=terms.method,
+        policy=run.policy,
+        candidate=run._for_users(review.candidate) if review and review.has_candidate else None,
+        stop_reason=(Stop.INTERRUPTED if stop == Stop.RUNNING else stop).name.lower(),
+        simulator_steps=int(run.simulator_steps),
+        certificate=certificate_of(terms, claims, updates) if claims and certified else None,
+        history=tuple(_update(run, index, returns) for index in range(int(run.updates))),
+        settings={"budget": int(run.state.meter.limit), "discount": float(terms.discount)},
+        _curve=curve_of(terms, run),
     )
 
 
+def results_in(runs: Run) -> dict[tuple[int, ...], Result]:
+    """What `run` returns, by each run's place in the batch, which is () if there is only one."""
+    if is_traced(runs):
+        raise InputError("A run has no values inside jit or vmap. Return it first.")
+    runs = jax.device_get(runs)
+    places = np.ndindex(np.shape(runs.updates))
+    return {place: unevaluated(take(runs, place) if place else runs) for place in places}
+
+
+def curve_of(terms: Any, run: Run) -> dict[str, np.ndarray]:
+    """In the user's units."""
+    curve = {
+        name: np.asarray(column, float)[: run._rounds] for name, column in vars(run._curve).items()
+    }
+    accepted, first_update = (
+        curve["accepted_return"],
+        np.append(np.isfinite(curve["alpha"]), True).argmax(),
+    )
+    if (known := np.isfinite(accepted[:first_update])).any():  # It was the same policy before then.
+        accepted[: known.argmax()] = accepted[known.argmax()]
+    return curve | {
+        name: in_units(terms, curve[name]) for name in ("learner_return", "accepted_return")
+    }
+
+
 def certificate_of(terms: Terms, claims: Claims, updates: int | None) -> Certificate:
-    low, high = map(float, terms.limits)
-    slope = _finite(claims.first_order_gain_at_most)
+    gain, unseen = float(claims.gain_at_least), _finite(claims.unseen_share)
+    discounted = terms.horizon is None and terms.window is None
+    counted = math.log(COUNTED_TAIL) / math.log(max(terms.discount, 1e-9)) if discounted else 0
+    optional = "start_gain_at_least", "first_order_gain_at_most", "floor", "start_floor"
     return Certificate(
         delta=float(str(claims.delta)),  # The shortest decimal that is this float32.
-        gain_at_least=float(claims.gain_at_least),
-        start_gain_at_least=_finite(claims.start_gain_at_least),
-        first_order_gain_at_most=slope,
-        first_order_sampled=bool(slope is not None and slope * (1 - terms.discount) < high - low),
+        gain_at_least=gain,
+        gain_from=claims.gain_from,
+        **{name: _finite(getattr(claims, name)) for name in (*optional, "start_unseen_share")},  # type: ignore[arg-type]
         start_loss_at_most=_finite(float(str(claims.start_loss_at_most))),
         updates=updates,
         restart=terms.describe_restart(),
-        return_range=None if terms.asymptotic else in_units(terms, (low, high)),
+        return_range=in_units(terms, tuple(map(float, terms.limits))) if terms.bounded else None,
         evidence=evidence_of(terms),
-        unseen_share=float(claims.unseen_share) if claims.unseen_share else None,
+        unseen_share=unseen,
+        break_even=gain / unseen if unseen and gain > 0 else None,
+        counted_steps=math.ceil(counted) if counted and not terms.bounded else None,
+        looked_ahead=int(claims.looked_ahead) if claims.looked_ahead > 0 else None,
         **terms_of(terms),
     )
 
 
+def _keeps_first_policy(run: Run) -> bool:
+    if run._review is not None and run.certificate is not None:
+        return not run.certificate.gain_at_least > 0
+    return not run.updates and hasattr(run.state, "record")
+
+
+def _update(run: Run, index: int, returns: Returns | None) -> Update:
+    entry, terms = take(run.history, index), run._terms
+    assert terms is not None
+    own, alike = float(entry.estimated_return), terms.start_share == 1
+    estimates = [own if entry.from_start == start or alike else math.nan for start in (True, False)]
+    start_return, restart_return = estimates if returns is None else returns[index]
+    return Update(
+        simulator_steps=int(entry.simulator_steps),
+        start_return=in_units(terms, float(start_return)),
+        restart_return=in_units(terms, float(restart_return)),
+        alpha=_finite(entry.alpha),
+        gain_at_least=_finite(entry.gain_at_least),
+        over="first" if entry.over_first else "previous",
+        gain_from="start" if entry.from_start else "restart",
+        floor=_finite(entry.floor),
+    )
+
+
+def _tested_figures(inputs: Inputs, run: Run, unchanged: bool) -> dict[str, dict[str, Any]]:
+    """For each distribution that a test has measured the returned policy from."""
+    assert run._review is not None
+    found = {}
+    for name, figures in zip(("start", "restart"), run._review.figures, strict=True):
+        rows = figures[:, :1] if unchanged else figures
+        if np.isfinite(rows[0]).all():
+            found[name] = figures_of(inputs.problem, name, *rows)
+    return found
+
+
 def _without_gain(report: Evaluation) -> Evaluation:
-    none = None if report.start_return_interval is None else (0.0, 0.0)
+    none = None if report.evidence is None else (0.0, 0.0)
     return dataclasses.replace(
         report,
         start_gain=0.0,
@@ -128,64 +193,33 @@ def _without_gain(report: Evaluation) -> Evaluation:
 
 
 def _contradicts(report: Evaluation, certificate: Certificate) -> bool:
-    losing = min(certificate.gain_at_least, report.restart_gain or 0) < 0
-    if losing and certificate.evidence == Asymptotic.label:  # A rare loss also widens the interval.
-        return True
-    bounds = {"restart": certificate.gain_at_least, "start": certificate.start_gain_at_least}
+    bounds = {
+        "start": certificate.start_gain_at_least,
+        certificate.gain_from: certificate.gain_at_least,
+    }
     for name, bound in bounds.items():
         gain, interval = getattr(report, f"{name}_gain"), getattr(report, f"{name}_gain_interval")
         # An exact gain has no interval. A table's average is for the long run, not the window.
         most = interval[1] if interval else math.inf if certificate.window else gain
-        if bound is not None and bound > most:
+        if (
+            bound is not None
+            and most is not None
+            and bound > most + 1e-9 * abs(report.start_return)
+        ):
             return True
     return False
 
 
-def _best_of_both(
-    report: Evaluation, certificate: Certificate, alike: bool
-) -> tuple[Evaluation, Certificate]:
-    """The run's bounds and the report's intervals hold together, so each takes the better end."""
-    if report.start_gain_interval is None or report.restart_gain_interval is None:
-        return report, certificate
-    own = certificate.start_gain_at_least
-    start = max(-math.inf if own is None else own, report.start_gain_interval[0])
-    restart = max(certificate.gain_at_least, report.restart_gain_interval[0])
-    if alike:
-        start = restart = max(start, restart)
-    changes: dict[str, Any] = {}
-    for name, least in {"start_gain": start, "restart_gain": restart}.items():
-        if report.unseen_share and getattr(report, name) < least:
-            continue  # What was seen is not hidden behind a bound that is no guarantee.
-        changes[name] = max(getattr(report, name), least)
-        changes[f"{name}_interval"] = least, max(getattr(report, f"{name}_interval")[1], least)
-    if report.unseen_share and (restart > certificate.gain_at_least or _finite(start) != own):
-        unseen = max(certificate.unseen_share or 0, report.unseen_share)
-        certificate = dataclasses.replace(certificate, unseen_share=unseen)
-    bounds = {"gain_at_least": restart, "start_gain_at_least": _finite(start)}
-    certificate = dataclasses.replace(certificate, **bounds)  # type: ignore[arg-type]
-    return dataclasses.replace(report, **changes), certificate
-
-
-def _start_warnings(report: Evaluation, certified: bool) -> tuple[str, ...]:
+def _start_warnings(report: Evaluation, certificate: Certificate | None) -> tuple[str, ...]:
     gain, interval = report.start_gain or 0.0, report.start_gain_interval
-    if gain >= -1e-6 * abs(report.start_return):
+    shown = certificate is not None and (certificate.start_gain_at_least or -1) >= 0
+    if shown or not gain < -1e-6 * abs(report.start_return):
         return ()
     verb = "is" if interval is None or interval[1] < 0 else "may be"
-    remedy = " The guarantee is about the restart distribution; a start margin extends it."
     return (
-        f"From the start distribution the new policy {verb} worse than the first, by about "
-        f"{-gain:.4g}.{remedy * certified}",
+        f"From the start distribution the new policy {verb} worse than the first, by about {-gain:.4g}.",
     )
 
 
-def _report_rollouts(problem: MDP, steps: int) -> int:
-    """About a tenth of the run's steps for each distribution, if no episode ends early."""
-    length = problem.criterion.end or 10 * problem.criterion.steps
-    least, stretch = (0, 4) if problem.on_host else (2e7, 32)
-    count = max(steps, least) / (20 * length)
-    affordable = problem.asymptotic and stretch * count > FEWEST_SAMPLES
-    return int(np.clip(count, FEWEST_SAMPLES if affordable else 32, 100_000))
-
-
 def _finite(value: Any) -> float | None:
-    return float(value) if math.isfinite(value) else None
+    return float(value) if value is not None and math.isfinite(value) else None

@@ -2,18 +2,22 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cpi_jax._src.app.runs import wording
 from cpi_jax._src.base.errors import InputError, check_count
+from cpi_jax._src.methods.driver import Curve
 from cpi_jax._src.policies.policy import Policy
-from cpi_jax._src.stats.asymptotic import Asymptotic
 from cpi_jax._src.stats.bounded import Evidence
+from cpi_jax._src.stats.floored import Floored
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.table import Label
 from cpi_jax._src.world.terms import Terms
+
+if TYPE_CHECKING:
+    import pandas
 
 Interval = tuple[float, float]
 
@@ -25,17 +29,22 @@ class Certificate:
     Attributes:
         delta: the probability that any of its claims is false.
         objective: "reward", or "cost". A gain is then a saving.
-        gain_at_least, start_gain_at_least: lower bounds on the gain over the first policy, in J_μ
-            and in J_D.
+        gain_at_least, gain_from: a lower bound on the gain over the first policy, from "start"
+            (in J_D) or from "restart" (in J_μ).
+        start_gain_at_least: the same in J_D, whatever `gain_from` is.
         first_order_gain_at_most: an upper bound on the slope of J_μ towards any other policy.
         start_loss_at_most: an upper bound on the loss in J_D against the first policy.
-        updates: how many the claim is about. None from `certify`, where the baseline is the first.
+        updates: how many led to this policy. None from `certify`, where the baseline is the first.
         restart: μ, in words.
-        return_range: the bounds on returns that the proof assumes. None if it is asymptotic.
-        evidence: "finite-sample", or "asymptotic" if the bounds hold only in the limit of many
-            samples. They are then blind to losses in less than `unseen_share` of the episodes.
+        evidence: "finite-sample", or "floored" if no range is assumed.
+        return_range: the bounds on returns that finite-sample evidence assumes.
+        floor, unseen_share: for floored evidence: at most that share of episodes gain less than the
+            floor, and `gain_at_least` counts them as gaining the floor.
+        break_even: how much more those episodes would have to lose, on average, to cancel it.
+        start_floor, start_unseen_share: the same for `start_gain_at_least`.
         horizon, warm_up, window: the steps that count, unless all do.
-        first_order_sampled: False if that bound merely follows from the range of returns.
+        counted_steps: the steps of a discounted return that floored evidence is about.
+        looked_ahead: under an average, the length of the episodes in which the gain lasted.
     """
 
     delta: float
@@ -45,14 +54,20 @@ class Certificate:
     updates: int | None
     restart: str
     return_range: Interval | None
+    gain_from: str = "restart"
     objective: str = "reward"
     start_gain_at_least: float | None = None
     evidence: str = Evidence.label
-    first_order_sampled: bool = True
+    floor: float | None = None
     unseen_share: float | None = None
+    break_even: float | None = None
+    start_floor: float | None = None
+    start_unseen_share: float | None = None
     horizon: int | None = None
     warm_up: int | None = None
     window: int | None = None
+    counted_steps: int | None = None
+    looked_ahead: int | None = None
 
     def __str__(self) -> str:
         return wording.describe_certificate(self)
@@ -63,15 +78,24 @@ class Certificate:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Update:
-    """One change of policy.
+    """One policy that was accepted.
 
-    `restart_return` is exact on a table, and otherwise an estimate. In a sweep it is the curve's.
+    Attributes:
+        start_return, restart_return: exact on a table. Otherwise an estimate, or NaN if no test or
+            learner made one. In a sweep they are the curve's.
+        gain_at_least, over, gain_from: a bound on its gain over the "previous" policy or over the
+            "first", from "start" or from "restart".
+        floor: that of the bound, if the evidence is floored.
     """
 
     simulator_steps: int
     restart_return: float
     alpha: float | None
     gain_at_least: float | None
+    start_return: float = math.nan
+    over: str = "previous"
+    gain_from: str = "restart"
+    floor: float | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -90,7 +114,8 @@ class Evaluation:
             episodes from the start that reached it.
         warm_up, window: under an average, figures are per step. Sampled ones are over this window,
             and exact ones are for the long run.
-        evidence, unseen_share: of the intervals, as in a `Certificate`.
+        evidence, unseen_share: of the intervals. Floored ones count episodes beyond all that were
+            seen, which are at most that share, as less extreme than they may be.
         evaluation_steps: simulator steps that went into these figures.
         states, actions, probabilities, values: on a table, its labels, the policy as a
             `[states, actions]` array, and the exact value of each state.
@@ -169,19 +194,21 @@ class Result(Evaluation):
 
     Attributes:
         policy: call its `act`, or `export` the result.
-        history: for each update: `simulator_steps`, `restart_return`, `alpha` and `gain_at_least`.
+        candidate: the best policy that was found but not proved, or None. `certify` can test it.
+        history: each policy that was accepted: `simulator_steps`, `start_return`, `restart_return`,
+            `alpha`, and its `gain_at_least`, with that bound's `over`, `gain_from` and `floor`.
         stop_reason: "converged", "stalled", "budget", "iterations" or "interrupted"; or, for a
             saved `Run`, "failed".
-        simulator_steps: the steps charged to the budget. Evaluation is counted apart.
+        simulator_steps: those of learning, selecting and testing. With `evaluation_steps`, they are
+            within the budget.
         certificate: None for a method that certifies nothing.
-        advice: if `cpi` accepted nothing, why, and what to try.
+        advice: if `cpi` kept the first policy, why, and what to try.
         settings: the seed, budget, discount and the method's options.
         error_bound, converged: from the exact method.
         distance_to_optimal: on a table, the exact J_D(π*) − J_D(π).
         mismatch, distance_at_most: on a table, ‖d_{π*,D}/d_{π,μ}‖∞ and Theorem 6.2's bound on that
             distance. None if π never visits a state that π* needs.
-        occupancy: d_{π,μ} where episodes have not ended. On a table, a weight for each state;
-            otherwise a sample, as the first two numbers of each observation.
+        occupancy: on a table, d_{π,μ} where episodes have not ended.
     """
 
     method: str
@@ -198,10 +225,26 @@ class Result(Evaluation):
     mismatch: float | None = None
     distance_at_most: float | None = None
     occupancy: np.ndarray | None = dataclasses.field(default=None, repr=False)
+    candidate: Policy | None = dataclasses.field(default=None, repr=False)
+    _curve: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
+
+    @property
+    def curve(self) -> "pandas.DataFrame":
+        """A row for each round, with NaN where a figure does not apply.
+
+        `steps` are those so far. `learner_return` and `entropy` are from the learner's own rollouts,
+        which begin at restarts and explore, and `kl` is the size of its last update.
+        `accepted_return` and `gain_at_least` are of the accepted policy, from where the
+        certificate's gain is. `alpha` is the step that the round took.
+        """
+        import pandas  # Slow to import.
+
+        return pandas.DataFrame(self._curve, columns=list(Curve.__dataclass_fields__))
 
     def to_dict(self) -> dict[str, Any]:
-        fields = self._json_fields(omit=("policy", "occupancy"))
-        return fields | {"certificate": self.certificate and self.certificate._to_dict()}
+        fields = self._json_fields(omit=("policy", "occupancy", "candidate", "_curve"))
+        certificate = self.certificate and self.certificate._to_dict()
+        return fields | {"certificate": certificate, "has_candidate": self.candidate is not None}
 
     def __str__(self) -> str:
         return wording.describe_result(self)
@@ -209,13 +252,14 @@ class Result(Evaluation):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """The outcome of `certify`. Gains are in J_μ, over the baseline. `print` gives a report.
+    """The outcome of `certify`. Gains are over the baseline. `print` gives a report.
 
     Attributes:
         verdict: "better" if the gain is shown to exceed `margin`, "worse" if it is shown to fall
             short of it, and otherwise "undecided".
         certificate: its `gain_at_least` holds whatever the verdict, together with `gain_at_most`.
-        gain: an estimate. It leans towards the verdict, since the test stops there.
+        gain: an estimate. With a range it leans towards the verdict, since the test stops there.
+        ceiling: for floored evidence, what `gain_at_most` counts any rarer, larger gain as.
         pairs: how many pairs of episodes were run.
         steps_needed: if undecided, about how many steps a verdict would take.
     """
@@ -228,6 +272,7 @@ class Comparison:
     pairs: int
     simulator_steps: int
     steps_needed: float | None
+    ceiling: float | None = None
     warnings: tuple[str, ...] = ()
 
     def __str__(self) -> str:
@@ -250,7 +295,7 @@ def objective_of(problem: MDP | Terms) -> str:
 
 
 def evidence_of(problem: MDP | Terms) -> str:
-    return Asymptotic.label if problem.asymptotic else Evidence.label
+    return Evidence.label if problem.bounded else Floored.label
 
 
 def terms_of(problem: MDP | Terms) -> dict[str, Any]:

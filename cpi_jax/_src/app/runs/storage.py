@@ -6,6 +6,7 @@ import io
 import json
 import math
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,14 @@ import numpy as np
 from cpi_jax._src.app.formats.archives import read_archive
 from cpi_jax._src.app.formats.files import make_folder, write_atomically
 from cpi_jax._src.app.formats.state_tables import write_policy, write_schedule
-from cpi_jax._src.app.runs.arrays import results_in
-from cpi_jax._src.app.runs.policy_codec import Decoder, Encoder
+from cpi_jax._src.app.runs.policy_codec import Decoder, Encoder, MissingCode
+from cpi_jax._src.app.runs.report import results_in
 from cpi_jax._src.app.runs.result import Certificate, Result, Update
 from cpi_jax._src.base.errors import InputError, warn_of_no_effect
 from cpi_jax._src.methods.driver import Run
 from cpi_jax._src.world.table import tupled
 
-FORMAT, VERSION = "cpi-jax run", 2
+FORMAT, VERSION = "cpi-jax run", 3
 RECORD, ARRAYS, TABLE, CHECKPOINT = "run.json", "policy.npz", "policy.csv", "checkpoint.npz"
 WRITING = ".writing"  # After a crash, this shows that the files beside it are ours.
 MANIFEST = "manifest.json"  # What marks a folder as a sweep's.
@@ -37,7 +38,7 @@ def save(result: Result | Run, directory: str | os.PathLike[str]) -> None:
     """
     if not isinstance(result, Result | Run):
         raise InputError(f"Expected what `solve` or `run` returns, not {type(result).__name__}.")
-    found = dict(results_in(result)) if isinstance(result, Run) else {(): result}
+    found = results_in(result) if isinstance(result, Run) else {(): result}
     folders = [prepare(Path(directory, *map(str, place))) for place in found]
     for one, folder in zip(found.values(), folders, strict=True):
         write_run(one, folder)
@@ -64,15 +65,21 @@ def write_run(result: Result, directory: Path) -> None:
 def encoded(result: Result) -> dict[str, bytes]:
     """The files that `load` needs."""
     encoder, archive = Encoder(), io.BytesIO()
-    policy = encoder.policy(result.policy)
-    extras = {} if result.occupancy is None else {"occupancy": result.occupancy}
+    policy, code = encoder.policy(result.policy), dict(encoder.code)
+    candidate = result.candidate and {
+        "policy": encoder.policy(result.candidate),
+        "code": encoder.code,
+    }
+    extras = {f"curve_{name}": column for name, column in result._curve.items()}
+    extras |= {} if result.occupancy is None else {"occupancy": result.occupancy}
     np.savez_compressed(archive, allow_pickle=False, **encoder.arrays, **extras)
     record = {
         "format": FORMAT,
         "version": VERSION,
         "result": result.to_dict(),
         "policy": policy,
-        "code": encoder.code,
+        "code": code,
+        "candidate": candidate,
         "arrays_sha256": hashlib.sha256(archive.getvalue()).hexdigest(),
     }
     return {ARRAYS: archive.getvalue(), RECORD: json.dumps(record, allow_nan=False).encode()}
@@ -97,7 +104,9 @@ def load(directory: str | os.PathLike[str], *, code: Mapping[str, Any] | None = 
 
 def code_in(directory: str | os.PathLike[str]) -> set[str]:
     """The names of the user's code that a saved policy needs."""
-    code = read_record(Path(directory) / RECORD, FORMAT, VERSION).get("code")
+    record = read_record(Path(directory) / RECORD, FORMAT, VERSION)
+    holder = record["candidate"] if isinstance(record.get("candidate"), dict) else record
+    code = holder.get("code")  # The candidate's has the policy's too.
     return set(code) if isinstance(code, dict) else set()  # Loading says what is damaged.
 
 
@@ -122,11 +131,23 @@ def _load(directory: str | os.PathLike[str], code: Mapping[str, Any] | None) -> 
         policy = (
             None if code is None else Decoder(arrays, record["code"], code).policy(record["policy"])
         )
-        return _result(record["result"] | {"occupancy": arrays.get("occupancy")}, policy)
+        curve = {n.removeprefix("curve_"): arrays[n] for n in arrays if n.startswith("curve_")}
+        result = _result(record["result"] | {"occupancy": arrays.get("occupancy")}, policy)
+        candidate = None if code is None else _candidate(record.get("candidate"), arrays, code)
+        return dataclasses.replace(result, candidate=candidate, _curve=curve)
     except InputError:
         raise
     except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         raise InputError(f"The run in {directory} is damaged: {error!r}") from error
+
+
+def _candidate(saved: Any, arrays: Mapping[str, Any], code: Mapping[str, Any]) -> Any:
+    """Code that only the candidate needs must not stand in the way of the policy."""
+    try:
+        return saved and Decoder(arrays, saved["code"], code).policy(saved["policy"])
+    except MissingCode as error:
+        warnings.warn(f"The run's candidate was not loaded. {error}", stacklevel=4)
+        return None
 
 
 def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
@@ -170,7 +191,12 @@ def _result(saved: dict[str, Any], policy: Any) -> Result:
         unknown = {n: math.nan for n in names if n.endswith("_return") and fields[n] is None}
         return kind(**{name: tupled(fields[name]) for name in names} | unknown)
 
-    certificate = saved["certificate"] and rebuilt(Certificate, saved["certificate"])
+    certificate = saved["certificate"]
+    if certificate and not certificate.get("first_order_sampled", True):
+        certificate = certificate | {
+            "first_order_gain_at_most": None
+        }  # It followed from the range.
+    certificate = certificate and rebuilt(Certificate, certificate)
     history = [rebuilt(Update, entry) for entry in saved["history"]]
     fields = saved | {"policy": policy, "certificate": certificate, "history": history}
     if "policy" in saved:

@@ -8,11 +8,10 @@ import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from cpi_jax._src.stats.asymptotic import FEWEST_SAMPLES, Asymptotic
+from cpi_jax._src.stats.floored import Floored
 
 if TYPE_CHECKING:
     from cpi_jax._src.app.runs.result import Certificate, Comparison, Evaluation, Interval, Result
-    from cpi_jax._src.interfaces.algorithm import Shortfall
 
 REASONS = {
     "converged": "within the tolerance",
@@ -21,7 +20,7 @@ REASONS = {
     "iterations": "the limit on updates was reached",
     "failed": "sampling met a fault, so nothing holds",
     "running": "it has not ended",
-    "interrupted": "this is the last accepted policy",
+    "interrupted": "this is the last policy that is proved",
 }
 UNRESOLVED = "The discount is so near 1 that float64 may keep few digits of these values."
 SOURCES = {"start": "the start distribution", "restart": "the restart distribution"}
@@ -38,6 +37,7 @@ def describe_result(result: Result) -> str:
         if (result.method, result.stop_reason) == ("cpi-paper", "converged"):
             reason = "the last proposal's advantage was small"
         headline += f" ({reason}), {updates}, {result.simulator_steps:,} steps"
+        headline = f"{_filled(_what_happened(result))}\n{headline}"
         if result.settings.get("init") == "uniform":
             headline += (
                 "\nThe first policy acts at random. To improve on your own, give it as init."
@@ -51,123 +51,82 @@ def describe_result(result: Result) -> str:
 
 
 def describe_evaluation(found: Evaluation) -> str:
-    if math.isnan(found.start_return):
+    if math.isnan(found.start_return) and math.isnan(found.restart_return):
         return "Its returns were not measured. `evaluate` measures them."
     noun, compared = measure(found), found.start_gain is not None
-    titles = f"{noun} before", f"{noun} after", _gain(found)
+    titles = f"{noun} before", f"{noun} after", gain_noun(found)
     rows = [["", *(titles if compared else [noun])]]
     for name in SOURCES:
+        if math.isnan(getattr(found, f"{name}_return")):
+            continue
         cells = [_figure(found, f"{name}_return")]
         if compared:
             digits = 7 if found.start_return_interval is None else 5
             cells = [f"{_before(found, name):.{digits}g}", *cells, _figure(found, f"{name}_gain")]
         rows.append([f"from {name}s", *cells])
     if _restarts_at_start(getattr(found, "certificate", None)):
-        rows.pop()
+        del rows[2:]
     return "\n".join([*aligned(rows), _filled(" ".join(_footnotes(found)))])
 
 
 def describe_certificate(certificate: Certificate) -> str:
-    noun = measure(certificate)
-    claims = _claims_of_a_run(certificate)
-    if certificate.first_order_gain_at_most is not None and certificate.first_order_sampled:
+    noun, claims = measure(certificate), _claims_of_a_run(certificate)
+    if certificate.first_order_gain_at_most is not None:
         slope = rounded(certificate.first_order_gain_at_most, down=False)
         claims.append(
             f"the first-order gain that is left (the steepest slope of the {noun} towards any "
             f"other policy) is at most {slope}"
         )
     sure = decimal.Decimal(1) - decimal.Decimal(repr(certificate.delta))
-    heading = f"With probability at least {sure}:"
+    lines = [f"With probability at least {sure}:", *(f"  - {claim}" for claim in claims)]
+    if certificate.evidence == "asymptotic":  # As saved by an earlier release.
+        lines[0] = f"Asymptotic evidence, which is no guarantee. With probability about {sure}:"
+    if certificate.break_even is not None:
+        more = rounded(certificate.break_even, down=True, digits=3)
+        lines.append(f"To cancel that, those episodes would have to lose {more} more, on average.")
+    if certificate.window is not None:
+        lines.append(f"This is about the mean over {_window(certificate)}.")
+        if certificate.looked_ahead:
+            far = f"{certificate.looked_ahead:,} steps"
+            lines[-1] += f" The {gain_noun(certificate)} lasted in a few episodes of {far}."
+        lines[-1] += " Nothing is known of later steps."
+    elif steps := certificate.horizon or certificate.counted_steps:
+        lines.append(f"This is about the first {steps:,} steps of an episode.")
+    if certificate.gain_from == "restart" and not _restarts_at_start(certificate):
+        lines.append(f"The restart distribution is {certificate.restart}.")
     assumed = "This assumes that the simulator is true to the real system, "
     if certificate.return_range is None:
-        heading = f"Asymptotic evidence, which is no guarantee. With probability about {sure}:"
-        assumed += f"and that the episodes were enough for a normal limit. {_blind(certificate)}"
-    else:
-        low, high = certificate.return_range
-        assumed += (
-            "that its episodes are independent, that no step pays outside its range, and that "
-            f"every {noun} lies in [{low:.6g}, {high:.6g}]."
-        )
-    lines = [heading, *(f"  - {claim}" for claim in claims)]
-    if certificate.window is not None:
-        lines.append(f"This is about the mean over {_window(certificate)}, not the long run.")
-    elif certificate.horizon is not None:
-        lines.append(f"This is about the first {certificate.horizon:,} steps of an episode.")
-    if not _restarts_at_start(certificate):
-        lines.append(f"The restart distribution is {certificate.restart}.")
-    return "\n".join([*lines, assumed.strip()])
+        return "\n".join([*lines, f"{assumed}and that its episodes are independent."])
+    low, high = certificate.return_range
+    assumed += (
+        "that its episodes are independent, that no step pays outside its range, and that "
+        f"every {noun} lies in [{low:.6g}, {high:.6g}]."
+    )
+    return "\n".join([*lines, assumed])
 
 
 def describe_comparison(found: Comparison) -> str:
     margin = "" if found.margin == 0 else f" of more than {found.margin:g}"
-    gain = _gain(found.certificate)
+    gain = gain_noun(found.certificate)
     headline = {
         "better": f"a {gain}{margin} over the baseline is shown",
         "worse": f"it is shown that there is no {gain}{margin} over the baseline",
         "undecided": f"a {gain}{margin} over the baseline is neither shown nor ruled out",
-    }[found.verdict] + " by asymptotic evidence" * (found.certificate.evidence == Asymptotic.label)
+    }[found.verdict]
     lines = [f"{found.verdict}: {headline}, in {found.simulator_steps:,} steps."]
     if found.gain is None:
         lines.append("The budget could not pay for one block of episodes. Raise it.")
     else:
         ends = _interval((found.certificate.gain_at_least, found.gain_at_most))
         lines.append(f"The {gain} is about {found.gain:.5g} {ends}, from {found.pairs:,} pairs.")
+    if found.ceiling is not None:
+        lines.append(f"The upper end counts no episode's {gain} as more than {found.ceiling:.4g}.")
     if found.steps_needed is not None:
         lines.append(
             f"If that estimate is right, a verdict needs about {found.steps_needed:.1e} steps. "
             'A negative margin asks only for "no worse than".'
         )
     return _filled("\n".join([*lines, "", str(found.certificate)]))
-
-
-def advise(
-    shortfall: Shortfall, reason: str, budget: int, certificate: Certificate, offset: float | None
-) -> str:
-    """Why a run accepted nothing, and what to try."""
-    faults, gain, error, steps = map(float, shortfall)
-    found = f"an estimated {_gain(certificate)} of {gain:.3g} ± {2 * error:.2g}"
-    cheaper = f"An asymptotic test needs at least {FEWEST_SAMPLES:,} pairs of episodes."
-    if certificate.return_range is not None:
-        width = certificate.return_range[1] - certificate.return_range[0]
-        cheaper = (
-            f"Tighter ranges help too: a test pays for the whole range of returns, {width:.4g}. "
-            "Asymptotic evidence does not, but guarantees nothing."
-        )
-    if certificate.window is not None:
-        cheaper += " A shorter warm-up and window make each episode cheaper."
-    search = "a larger budget, wider restarts or another chooser"
-    if reason in ("converged", "interrupted"):
-        why = f"The run {'converged' if reason == 'converged' else 'was interrupted'} first."
-    elif offset is not None:
-        why = (
-            f"The {certificate.objective}s share an offset of about {offset:.3g}, in which float32 "
-            "loses their differences. Subtract it: if episodes all last equally long, the best "
-            "policy stays the same."
-        )
-    elif math.isnan(gain) and not faults:
-        why = f"No other policy was proposed that the budget could test. Try {search}."
-    elif math.isnan(gain):
-        why = "No proposal could be tested."
-    elif gain > 2 * error:
-        # A test gets only a part of a run's budget.
-        why = (
-            f"The best candidate had {found}, but a test would need about {steps:.1e} steps to "
-            f"show it. Try a budget of {max(10 * steps, 2 * budget):.0e}. {cheaper}"
-        )
-    else:
-        why = f"The best candidate had {found}"
-        why += ", so no number of steps would pass it." if gain < -2 * error else "."
-        if gain > 0:
-            why += f" If that is no mere noise, a test would need about {steps:.1e} steps."
-        why += f" The first policy may be nearly the best; if not, try {search}."
-    if certificate.start_loss_at_most is not None and gain > 0:
-        why += " A candidate must also be shown to keep the start margin; a wider one is easier."
-    if faults:
-        why += (
-            f" Proposals rejected for NaN or an action that is not allowed: {faults:.0f}. "
-            "Lower the learning rate, or mend the chooser."
-        )
-    return f"Nothing was accepted, so the policy is the first policy. {why}"
 
 
 def aligned(rows: list[list[str]]) -> list[str]:
@@ -183,53 +142,73 @@ def rounded(bound: float, *, down: bool, digits: int = 4) -> str:
     return f"{float(context.create_decimal(repr(bound))):.{digits}g}"
 
 
-def _claims_of_a_run(certificate: Certificate) -> list[str]:
-    noun = measure(certificate)
-    better, worse = ("lowered", "rose") if certificate.objective == "cost" else ("raised", "fell")
-    least = rounded(certificate.gain_at_least, down=True)
-    source = SOURCES["start" if _restarts_at_start(certificate) else "restart"]
-    if certificate.updates is None:
-        gain = f"{_gain(certificate)} in {noun}"
-        return [f"the candidate's {gain} from {source} is at least {least}"]
+def _what_happened(result: Result) -> str:
+    certificate = result.certificate
+    if certificate is None:
+        return f"The policy is {result.method}'s, and nothing about it is proved."
     if not certificate.updates:
-        return ["no update was made: the policy is the first policy"]
-    claims = [f"every update {better} the {noun} from {source}, in all by at least {least}"]
-    if certificate.gain_at_least < 0:
-        claims = [f"the {_gain(certificate)} from {source} is at least {least}, which is a loss"]
-    if _restarts_at_start(certificate):
-        return claims
-    start_gain, loss = certificate.start_gain_at_least, certificate.start_loss_at_most
-    if start_gain is not None and start_gain > 0:
-        least = rounded(start_gain, down=True)
-        return [
-            *claims,
-            f"they {better} the {noun} from the start distribution by at least {least}",
-        ]
-    if losses := [each for each in (start_gain and -start_gain, loss) if each is not None]:
-        most = rounded(min(losses), down=False)
-        claims.append(
-            f"the {noun} from the start distribution {worse} by at most {most}, if at all"
+        return "No policy was proved better, so you keep the first policy."
+    source = _source(certificate)
+    least = rounded(certificate.gain_at_least, down=True)
+    sentence = f"A better policy was found: its {gain_noun(result)} from {SOURCES[source]} is at least {least}"
+    if certificate.floor is not None:
+        sentence += (
+            f", unless it has losses rarer than 1 episode in {_one_in(certificate.unseen_share)}"
         )
+    return f"{sentence}."
+
+
+def _claims_of_a_run(certificate: Certificate) -> list[str]:
+    if certificate.updates == 0:
+        return ["no update was kept: the policy is the first policy"]
+    source, loss = _source(certificate), certificate.start_loss_at_most
+    own = certificate.gain_at_least, certificate.floor, certificate.unseen_share
+    claims = [_claim(certificate, source, *own)]
+    if source == "start":
+        return claims
+    start_gain = certificate.start_gain_at_least
+    if loss is not None and certificate.start_floor is None:
+        start_gain = max(-loss, -math.inf if start_gain is None else start_gain)
+    if start_gain is not None:
+        start = start_gain, certificate.start_floor, certificate.start_unseen_share
+        claims.append(_claim(certificate, "start", *start))
     return claims
+
+
+def _claim(
+    certificate: Certificate, source: str, bound: float, floor: float | None, unseen: float | None
+) -> str:
+    gain, other = (
+        gain_noun(certificate),
+        "baseline" if certificate.updates is None else "first policy",
+    )
+    claim = f"from {SOURCES[source]}, the {gain} in {measure(certificate)} over the {other} is at least "
+    claim += rounded(bound, down=True)
+    if floor is None:
+        return claim
+    level = rounded(floor, down=False, digits=6)
+    return f"{claim}, if an episode's {gain} below {level} counts as that; at most 1 in {_one_in(unseen)} is so low"
+
+
+def _one_in(share: float | None) -> str:
+    return f"{math.floor(1 / (share or 1)):,}"
 
 
 def _shares_proved(result: Result) -> list[str]:
     assert result.certificate is not None
-    bounds = result.certificate.start_gain_at_least, result.certificate.gain_at_least
-    lines: list[str] = []
-    if bounds_other_figures(result):
-        return lines
-    for (name, source), bound in zip(SOURCES.items(), bounds, strict=True):
-        gain, before = getattr(result, f"{name}_gain"), _before(result, name)
-        if bound is not None and bound > 0 and gain:
-            known = "estimated " * (result.start_return_interval is not None) + _gain(result)
-            verb = "Shown" if result.certificate.evidence == Asymptotic.label else "Proved"
-            line = f"{verb} from {source}: {rounded(bound, down=True)}, which is "
-            line += f"{min(bound / gain, 1):.0%} of the {known}"
-            if abs(before) > bound:
-                line += f" and {bound / abs(before):.1%} of the {measure(result)} before"
-            lines.append(f"{line}.")
-    return lines[:1] if _restarts_at_start(result.certificate) else lines
+    name, bound = _source(result.certificate), result.certificate.gain_at_least
+    gain, before = getattr(result, f"{name}_gain"), _before(result, name)
+    if bounds_other_figures(result) or not (bound > 0 and gain):
+        return []
+    known = "estimated " * (result.evidence is not None) + gain_noun(result)
+    line = f"The bound is {min(bound / gain, 1):.0%} of the {known}"
+    if abs(before) > bound:
+        line += f", and {bound / abs(before):.1%} of the {measure(result)} before"
+    return [f"{line}."]
+
+
+def _source(certificate: Certificate) -> str:
+    return "start" if _restarts_at_start(certificate) else certificate.gain_from
 
 
 def _restarts_at_start(certificate: Certificate | None) -> bool:
@@ -264,7 +243,7 @@ def measure(found: Evaluation | Certificate) -> str:
     return "cost" if found.objective == "cost" else "return"
 
 
-def _gain(found: Evaluation | Certificate) -> str:
+def gain_noun(found: Evaluation | Certificate) -> str:
     return "saving" if found.objective == "cost" else "gain"
 
 
@@ -274,14 +253,17 @@ def _footnotes(found: Evaluation) -> Iterator[str]:
     elif found.start_return_interval is None:
         yield "These figures are exact" + ", for the long run" * (found.window is not None) + "."
     else:
-        kind = "asymptotic intervals" if found.evidence == Asymptotic.label else "intervals"
-        yield f"Estimates and [{kind}], from {found.evaluation_steps:,} steps of evaluation."
+        tested = getattr(found, "certificate", None) is not None
+        steps = f"{found.evaluation_steps:,} steps of evaluation"
+        origin = (
+            "the run's tests" + f" and {steps}" * bool(found.evaluation_steps) if tested else steps
+        )
+        yield f"Estimates and [intervals], from {origin}."
         if found.window is not None:
             yield f"They are means over {_window(found)}."
-        if math.isinf(found.start_return_interval[0]):
-            yield f"An interval needs {FEWEST_SAMPLES:,} episodes, and returns that differ."
-        elif found.unseen_share is not None:
-            yield _blind(found).replace("It is", "They are")
+        if found.evidence == Floored.label:
+            rare = f", at most 1 in {_one_in(found.unseen_share)}," if found.unseen_share else ""
+            yield f"With no range, they hold back rare episodes{rare} that lie far beyond those seen."
     if found.cut_share == 1:
         yield f"Every episode ran for all {found.horizon:,} steps."
     elif found.cut_share is not None:
@@ -290,12 +272,6 @@ def _footnotes(found: Evaluation) -> Iterator[str]:
 
 def _window(found: Evaluation | Certificate) -> str:
     return f"{found.window:,} steps after a warm-up of {found.warm_up:,}"
-
-
-def _blind(found: Evaluation | Certificate) -> str:
-    if found.unseen_share is None:
-        return ""
-    return f"It is blind to losses rarer than about 1 episode in {1 / found.unseen_share:,.0f}."
 
 
 def _filled(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Learning curves, measured on the device after each update and charged to no budget."""
+"""A sweep's own measurements of each accepted policy. No run sees them, and no claim rests on them."""
 
 from typing import Any, NamedTuple
 
@@ -10,14 +10,14 @@ from cpi_jax._src.base.pytree import f32, i32, select
 from cpi_jax._src.engine.episodes import Launch, roll_out
 from cpi_jax._src.engine.horizons import horizon_for
 from cpi_jax._src.engine.meter import Meter
-from cpi_jax._src.exact.analysis import DENSE_SIZE, analyse, backup
+from cpi_jax._src.exact.analysis import DENSE_SIZE, analyse
+from cpi_jax._src.exact.gains import ROUNDING, values_of
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.policies.table import tabulate
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.table import TabularMDP
 
 EPISODES, HOST_EPISODES, TAIL = 128, 8, 1e-3  # From each distribution.
-ROUNDING = 2.0**-21  # Of an exact advantage in float32, as a share of the largest value.
 
 
 class Point(NamedTuple):
@@ -27,6 +27,7 @@ class Point(NamedTuple):
     restart_return: jax.Array
     gain: jax.Array
     gain_error: jax.Array
+    steps: Any = 0
 
 
 def measure(problem: MDP, policy: Policy, key: jax.Array, before: Any) -> tuple[Point, Any]:
@@ -53,18 +54,9 @@ def _discounted(table: TabularMDP, policy: Policy, before: Any) -> tuple[Point, 
 
 def _backwards(table: TabularMDP, policy: Policy, before: Any) -> tuple[Point, Any]:
     """Over a horizon, or over the window of an average."""
-    criterion, rows = table.criterion, f32(tabulate(table, policy))
-    paid = backup(table, jnp.zeros(table.num_states))
-
-    def back(values: jax.Array, step: jax.Array) -> tuple[jax.Array, None]:
-        q = backup(table, values) - (step < (criterion.warm_up or 0)) * paid
-        acting = rows[step] if rows.ndim == 3 else rows
-        return f32((acting * jnp.where(table.mask, q, 0)).sum(1)), None
-
-    last, steps = jnp.zeros(table.num_states, jnp.float32), jnp.arange(criterion.end)
-    values = criterion.first_weight * jax.lax.scan(back, last, steps, reverse=True)[0]
+    values = values_of(table, policy)
     start, restart = ((each * values).sum() for each in (table.start, table.restart_distribution()))
-    error = ROUNDING * abs(values).max() * criterion.end**0.5
+    error = ROUNDING * abs(values).max() * table.criterion.end**0.5
     return Point(start, restart, restart - (restart if before is None else before), error), restart
 
 
@@ -78,8 +70,10 @@ def _by_rollouts(problem: MDP, policy: Policy, key: jax.Array, before: Any) -> t
         return Launch(select(index < each, *draws), i32(steps))
 
     count, meter = 2 * each, Meter.of(key, 0)
-    episodes, _ = roll_out(problem, [policy], launch, meter, i32(count), count)
+    episodes, meter = roll_out(problem, policy, launch, meter, i32(count), count)
     starts, restarts = episodes.total.reshape(2, each)
     gains = restarts - (restarts if before is None else before)
     error = 2 * gains.std(ddof=1) / each**0.5
-    return Point(starts.mean(), restarts.mean(), gains.mean(), error), restarts
+    return Point(
+        starts.mean(), restarts.mean(), gains.mean(), error, meter.spent.rounded()
+    ), restarts

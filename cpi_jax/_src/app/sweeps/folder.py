@@ -5,6 +5,7 @@ docs/sweeps.md describes the format.
 
 import contextlib
 import importlib.metadata
+import itertools
 import json
 import os
 import platform
@@ -16,13 +17,14 @@ from typing import Any
 
 from cpi_jax._src.app.formats.files import locked, write_atomically, write_rows
 from cpi_jax._src.app.runs.identity import Digest, same_digest
+from cpi_jax._src.app.runs.migration import defaults_in
 from cpi_jax._src.app.runs.storage import CHECKPOINT, MANIFEST, RECORD, read_record
 from cpi_jax._src.app.sweeps.outcomes import ROW, Outcome
 from cpi_jax._src.app.sweeps.spec import Spec, Task
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.version import RELEASE
 
-FORMAT, VERSION = "cpi-jax sweep", 2
+FORMAT, VERSION = "cpi-jax sweep", 3
 PLAN, RESULTS, CURVES, RUNS = "plan.json", "results.csv", "curves.csv", "runs"
 LEADING_AXES = "run_id", "method", *Task.__dataclass_fields__, "budget"
 MEASURES = (
@@ -31,10 +33,11 @@ MEASURES = (
     *("restart_return_high", "gain_at_least", "start_gain_at_least"),
     *("first_order_gain_at_most", "updates"),
     *("losing_updates", "largest_loss", "objective", "error", "evidence", "warnings"),
+    *("gain_from", "floor", "unseen_share", "evaluation_steps", "curve_steps"),
 )
 CURVE_COLUMNS = (
     *("update", "simulator_steps", "start_return", "restart_return", "gain", "gain_error"),
-    *("alpha", "gain_at_least"),
+    *("alpha", "gain_at_least", "over"),
 )
 PACKAGES = "jax", "jaxlib", "numpy", "scipy", "optax"
 
@@ -66,9 +69,7 @@ class Folder:
         points = (
             (axes["run_id"], *point)
             for axes, record in self._records()
-            for point in zip(
-                *(record["curve"].get(name, ()) for name in CURVE_COLUMNS), strict=True
-            )
+            for point in itertools.zip_longest(*(record["curve"].get(n, ()) for n in CURVE_COLUMNS))
         )
         write_rows(self._path / CURVES, ("run_id", *CURVE_COLUMNS), points)
         rows = (list(map((axes | record["row"]).get, columns)) for axes, record in self._records())
@@ -99,7 +100,7 @@ def opened(
             "runs": [run.axes for run in spec.runs],
         }
         plan, manifest = _continuing(path, plan)
-        header = {"format": FORMAT, "version": VERSION, "begun_in": begun_in(path)}
+        header = {"format": FORMAT, "version": VERSION, "defaults": defaults_of(path)}
         manifest = header | {"spec": plan["spec"]} | _provenance(manifest, device)
         write_atomically(path / MANIFEST, json.dumps(manifest, indent=1).encode())
         write_atomically(path / PLAN, json.dumps(header | plan).encode())
@@ -110,12 +111,15 @@ def read_manifest(path: Path) -> dict[str, Any]:
     return read_record(path / MANIFEST, FORMAT, VERSION)
 
 
-def begun_in(directory: str | os.PathLike[str]) -> int:
-    """The format version in which this sweep began. Its later runs keep that version's defaults."""
+def defaults_of(directory: str | os.PathLike[str]) -> dict[str, Any]:
+    """Those that have changed since this sweep began. It keeps them, so that its runs are alike."""
     if not (Path(directory) / PLAN).exists():
-        return VERSION
+        return {}
     manifest = read_manifest(Path(directory))
-    return manifest.get("begun_in", manifest["version"])
+    if manifest["version"] == VERSION:
+        return manifest["defaults"]
+    begun_in = manifest.get("begun_in", manifest["version"])
+    return defaults_in(begun_in) | {"restart": "mixed", "gain_from": "restart"}
 
 
 def _continuing(path: Path, plan: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -25,6 +25,10 @@ from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.table import TabularMDP
 
 ROW = "row.json"
+CERTIFIED = (
+    *("gain_at_least", "start_gain_at_least", "first_order_gain_at_most"),
+    *("gain_from", "floor", "unseen_share"),
+)
 
 
 class Outcome(NamedTuple):
@@ -35,13 +39,14 @@ class Outcome(NamedTuple):
 def of_run(spec: RunSpec, inputs: Inputs, end: tuple[Run, Point]) -> Outcome:
     (run, curve), problem = end, inputs.problem
     points = jax.tree.map(lambda column: np.asarray(column[: int(run.updates) + 1], float), curve)
-    facts: dict[str, Any] = {"discount": problem.discount, "budget": int(inputs.budget)}
+    budget = spec.budget or inputs.algorithm.default_budget(problem)
+    facts: dict[str, Any] = {"discount": problem.discount, "budget": budget}
     try:
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(run.policy)):
             raise InputError("The policy's parameters became NaN or infinite.")
         raise_for_faults(run.state.meter.faults)
-        returns = points.restart_return[1:]
-        result = result_of(inputs, run, returns, spec.seed)
+        returns = list(zip(points.start_return[1:], points.restart_return[1:], strict=True))
+        result = result_of(inputs, run, returns, spec.seed, budget)
         return _of_result(spec, problem, result, facts, points)
     except InputError as error:
         return of_failure(spec, error, simulator_steps=int(run.simulator_steps), **facts)
@@ -79,10 +84,11 @@ def _of_result(
     row = facts | {"updates": len(result.history), "score": _score(problem, result)}
     for name in ("stop_reason", "simulator_steps", "start_gain", "restart_gain", "objective"):
         row[name] = getattr(result, name)
+    row["evaluation_steps"] = result.evaluation_steps
     for name in ("start_return", "restart_return"):
         low, high = getattr(result, f"{name}_interval") or (None, None)
         row |= {name: getattr(result, name), f"{name}_low": low, f"{name}_high": high}
-    for name in ("gain_at_least", "start_gain_at_least", "first_order_gain_at_most"):
+    for name in CERTIFIED:
         row[name] = result.certificate and getattr(result.certificate, name)
     row["evidence"] = result.certificate.evidence if result.certificate else result.evidence
     row["warnings"] = " ".join(result.warnings) or None
@@ -91,6 +97,7 @@ def _of_result(
     if points is not None:
         losses = -points.gain[1:][(points.gain < -points.gain_error)[1:]]
         row |= {"losing_updates": len(losses), "largest_loss": losses.max(initial=0)}
+        row["curve_steps"] = int(points.steps.sum())
         curve = {
             "update": range(len(points.gain)),
             "simulator_steps": [0, *(update.simulator_steps for update in result.history)],
@@ -100,6 +107,7 @@ def _of_result(
             "gain_error": [None, *points.gain_error[1:]],
             "alpha": [None, *(update.alpha for update in result.history)],
             "gain_at_least": [None, *(update.gain_at_least for update in result.history)],
+            "over": [None, *(update.over for update in result.history)],
         }
     record = {"row": row, "curve": {name: list(values) for name, values in curve.items()}}
     return Outcome(spec.id, encoded(result) | {ROW: _json(record)})

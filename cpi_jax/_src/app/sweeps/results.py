@@ -24,9 +24,12 @@ from cpi_jax._src.base.errors import InputError, check_choice
 
 TEXT = (
     *("run_id", "method", "model", "restart", "start", "init", "stop_reason", "objective", "error"),
-    *("evidence", "warnings"),
+    *("evidence", "warnings", "gain_from", "over"),
 )
-ADDED = "start_gain_at_least", "evidence", "warnings"  # Columns that format version 1 lacks.
+ADDED = (  # Columns that earlier format versions lack.
+    *("start_gain_at_least", "evidence", "warnings", "gain_from", "floor", "unseen_share"),
+    *("evaluation_steps", "curve_steps", "over"),
+)
 # pandas 3 reads floats back exactly, and warns of this option.
 EXACT_FLOATS = {"float_precision": "round_trip"} if pd.__version__.startswith("2.") else {}
 
@@ -89,9 +92,9 @@ class Sweep:
                 na_values=[""],
                 **EXACT_FLOATS,
             )
-            if name == RESULTS and self.manifest.get("begun_in", 1) == 1:
-                table = table.assign(**{new: table.get(new, float("nan")) for new in ADDED})
-                table = table.astype({new: kinds[new] for new in ADDED})
+            added = {new: kinds[new] for new in ADDED if new in needed and new not in table}
+            table = table.assign(**dict.fromkeys(added, float("nan"))).astype(added)
+            table = table.rename(columns={"asymptotic": "floored"})
             if missing := [column for column in needed if column not in table]:
                 raise ValueError(f"it has no column {missing[0]}")
         except (OSError, ValueError, OverflowError) as error:

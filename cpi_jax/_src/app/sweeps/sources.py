@@ -6,9 +6,9 @@ from typing import Any
 
 from cpi_jax._src.app.names.models import Model, named_model, with_starts
 from cpi_jax._src.app.names.policies import named_policy
-from cpi_jax._src.app.runs.checkpoint import VERSION
 from cpi_jax._src.app.runs.identity import Digest, digest_of, same_digest
-from cpi_jax._src.app.runs.migration import as_begun
+from cpi_jax._src.app.runs.migration import with_defaults
+from cpi_jax._src.app.runs.report import keeping_steps_to_report
 from cpi_jax._src.app.sweeps.spec import TERMS, RunSpec, Task
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.methods.driver import Inputs, inputs_of
@@ -22,25 +22,32 @@ TABLES_KEPT = 4
 
 class Sources:
     def __init__(
-        self, folder: Path | None, objects: dict[tuple[str, str], Any], begun_in: int = VERSION
+        self,
+        folder: Path | None,
+        objects: dict[tuple[str, str], Any],
+        defaults: dict[str, Any] | None = None,
     ) -> None:
-        self._folder, self._objects, self._begun_in = folder, objects, begun_in
+        self._folder, self._objects, self._defaults = folder, objects, defaults or {}
         # Building a simulator again would compile its checks again.
         self._simulators: dict[tuple[str, int | None], Model] = {}
         self._digests: dict[Task, Digest] = {}
         self._model = functools.lru_cache(TABLES_KEPT)(self._build_model)
         self.problem = functools.lru_cache(TABLES_KEPT)(self._build_problem)
-        self._inputs = functools.lru_cache(TABLES_KEPT)(inputs_of)
+        self._inputs = functools.lru_cache(TABLES_KEPT)(self._build_inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Sources, (self._folder, self._objects, self._begun_in)
+        return Sources, (self._folder, self._objects, self._defaults)
 
     def inputs(self, run: RunSpec) -> Inputs:
-        problem, first = self.problem(run.task)
-        algorithm = as_begun(run.method.algorithm, problem, self._begun_in)
-        return self._inputs(
-            problem, algorithm, first, run.budget or algorithm.default_budget(problem)
-        )
+        return self._inputs(run.task, run.method.algorithm, self.budget(run))
+
+    def budget(self, run: RunSpec) -> int:
+        return run.budget or run.method.algorithm.default_budget(self.problem(run.task)[0])
+
+    def _build_inputs(self, task: Task, algorithm: Any, budget: int) -> Inputs:
+        problem, first = self.problem(task)
+        inputs = with_defaults(inputs_of(problem, algorithm, first, budget), self._defaults)
+        return keeping_steps_to_report(inputs)
 
     def digest(self, task: Task) -> Digest:
         self.problem(task)

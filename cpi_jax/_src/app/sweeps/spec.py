@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from cpi_jax._src.app.names.methods import defaults_of, method_class, named_method
+from cpi_jax._src.app.names.models import OWN
 from cpi_jax._src.app.runs.identity import described
 from cpi_jax._src.base.count import LARGEST
 from cpi_jax._src.base.errors import InputError, check_choice, check_count, check_number
@@ -23,7 +24,7 @@ from cpi_jax._src.world.mdp import START_SHARES
 SpecLike = str | os.PathLike[str] | Mapping[str, Any]
 
 MAX_RUNS = 1_000_000
-TERMS = "horizon", "average", "warm_up", "window", "asymptotic"
+TERMS = "horizon", "average", "warm_up", "window", "floored"
 KEYS = (
     *("model", "model_seeds", "discount", "restart", "start", "init", "budget", "seeds", "methods"),
     *TERMS,
@@ -44,7 +45,7 @@ class Task:
     average: bool | None = None
     warm_up: int | None = None
     window: int | None = None
-    asymptotic: bool | None = None
+    floored: bool | None = None
 
     def __str__(self) -> str:
         return ", ".join(f"{name} {value}" for name, value in _given(vars(self)).items())
@@ -106,8 +107,8 @@ class Spec:
     objects: dict[tuple[str, str], Any]
 
 
-def read_spec(spec: SpecLike) -> Spec:
-    """Check a TOML file or a mapping, and list its runs. No model is built."""
+def read_spec(spec: SpecLike, restart: str = OWN) -> Spec:
+    """Check a TOML file or a mapping, and list its runs. No model is built. `restart` is the default."""
     folder = None if isinstance(spec, Mapping) else Path(spec).resolve().parent
     top = dict(spec) if isinstance(spec, Mapping) else _read_toml(Path(spec))
     groups = top.get("group", [{}])
@@ -121,7 +122,7 @@ def read_spec(spec: SpecLike) -> Spec:
     runs: dict[str, RunSpec] = {}
     labelled: set[Method] = set()
     for group in groups:
-        for run in _grid(top | dict(group), objects, MAX_RUNS - len(runs)):
+        for run in _grid({"restart": restart} | top | dict(group), objects, MAX_RUNS - len(runs)):
             runs.setdefault(run.id, run)
             labelled.add(run.method)
     kinds: dict[str, type] = {}
@@ -152,14 +153,14 @@ def _grid(keys: dict[str, Any], objects: dict[Any, Any], room: int) -> Iterator[
         _names("model", keys["model"], objects),
         _seeds("model_seeds", keys["model_seeds"]) if "model_seeds" in keys else [None],
         axis("discount", lambda value: check_number("discount", value, 0, 1)),
-        axis("restart", _restart, "mixed"),
+        axis("restart", _restart),
         axis("start", str),
         _names("init", keys["init"], objects) if "init" in keys else [None],
         axis("horizon", functools.partial(check_count, "horizon")),
         axis("average", functools.partial(_switch, "average")),
         axis("warm_up", lambda value: check_count("warm_up", value, 0)),
         axis("window", functools.partial(check_count, "window")),
-        axis("asymptotic", functools.partial(_switch, "asymptotic")),
+        axis("floored", functools.partial(_switch, "floored")),
     ]
     budgets = axis("budget", lambda value: check_count("budget", value, 1, LARGEST))
     methods, seeds = list(_methods(keys["methods"])), _seeds("seeds", keys.get("seeds", 1))
@@ -215,7 +216,7 @@ def _switch(key: str, value: Any) -> bool | None:
 def _restart(value: Any) -> str | float:
     if not isinstance(value, str):
         return check_number("A restart's share of start states", value, 0, 1)
-    return value if Path(value).suffix else check_choice("restart", value, START_SHARES)
+    return value if Path(value).suffix else check_choice("restart", value, [OWN, *START_SHARES])
 
 
 def _names(key: str, given: Any, objects: dict[Any, Any]) -> list[str]:

@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from cpi_jax._src.app.sweeps.folder import Folder, begun_in, opened
+from cpi_jax._src.app.names.models import OWN
+from cpi_jax._src.app.sweeps.folder import Folder, defaults_of, opened
 from cpi_jax._src.app.sweeps.outcomes import Outcome
 from cpi_jax._src.app.sweeps.plan import plan
 from cpi_jax._src.app.sweeps.results import Sweep
@@ -38,8 +39,9 @@ def sweep(
     Returns:
         That folder, opened for reading.
     """
-    checked = read_spec(spec)
-    sources = Sources(checked.folder, checked.objects, begun_in(out))
+    defaults = defaults_of(out)
+    checked = read_spec(spec, defaults.get("restart", OWN))
+    sources = Sources(checked.folder, checked.objects, defaults)
     groups, digests = plan(checked, sources, width)
     with contextlib.ExitStack() as stack:
         hired = local_devices(sources) if cluster is None else cluster_at(cluster, sources, digests)

@@ -58,6 +58,10 @@ class Environment(Simulator, kw_only=True):
     def remarks(self) -> tuple[str, ...]:
         return self.findings.remarks
 
+    @property
+    def longest_episode(self) -> int:
+        return self.findings.truncates_at or super().longest_episode
+
     def draw_start(self, noise: Noise) -> Lane:
         return self._unopened(noise, wide=False)
 

@@ -1,7 +1,7 @@
 """Monte Carlo estimates with confidence intervals.
 
 Each interval holds with probability 1 − δ, with no assumption beyond the return range, and allows
-for cut rollouts. On a problem with asymptotic evidence, it is asymptotic too. Memory does not grow
+for cut rollouts. On a problem without a range, it is floored. Memory does not grow
 with the number of samples, and on a CPU a new number does not recompile. All of these work under
 `jit` and `vmap`; there a fault gives NaN, not an error. Costs count as negative rewards.
 """
@@ -13,11 +13,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cpi_jax._src.base.count import LARGEST, Count
+from cpi_jax._src.base.control import xp
+from cpi_jax._src.base.count import LARGEST
 from cpi_jax._src.base.errors import InputError, check_choice, check_count, check_number
 from cpi_jax._src.base.pytree import Pytree, Scalar, f32, i32, is_traced, select
 from cpi_jax._src.engine.horizons import horizon_for
 from cpi_jax._src.engine.meter import Meter
+from cpi_jax._src.engine.returns import Source
 from cpi_jax._src.engine.samples import (
     BLOCK,
     States,
@@ -25,14 +27,15 @@ from cpi_jax._src.engine.samples import (
     occupancy_error,
     probabilities_at,
     sample_action_values,
-    sample_returns,
     sample_states,
 )
+from cpi_jax._src.gate.tally import Tally, gather, until
+from cpi_jax._src.gate.world import World
 from cpi_jax._src.policies.coerce import PolicyLike, as_policy, as_problem
 from cpi_jax._src.policies.policy import Policy
-from cpi_jax._src.stats.asymptotic import FEWEST_SAMPLES, Asymptotic
 from cpi_jax._src.stats.bounded import Evidence
-from cpi_jax._src.world.faults import raise_for_faults
+from cpi_jax._src.stats.floored import FEWEST_SAMPLES, PILOT
+from cpi_jax._src.world.faults import Fault, raise_for_faults
 from cpi_jax._src.world.mdp import MDP, State
 from cpi_jax._src.world.table import TabularMDP
 
@@ -206,9 +209,32 @@ def checked(outcome: tuple[Any, Meter]) -> Any:
     return result
 
 
-def estimate_mean(
-    draw: Callable[[Any, Meter, jax.Array], Block],
-    evidence: Evidence | Asymptotic,
+def gather_fixed(
+    world: World, policies: list[Policy], source: Source, meter: Meter, count: Any, delta: Scalar
+) -> tuple[Tally, Meter]:
+    """Each policy's return, and a pair's gain, from `count` episodes or as many as can be paid for."""
+    levels = xp.full((2, 2 * len(policies) - 1), delta / 2, xp.float32)
+    planned = 0 if world.thrifty else xp.maximum(2.5 * f32(count), 2500)
+    empty = Tally.empty(world, len(policies), levels)
+    tally, meter = gather(world, policies, source, empty, meter, until(world, count), planned)
+    return tally, meter.charged(0, i32(tally.broken) * Fault.ACTION.value)
+
+
+def world_for(problem: MDP, rollouts: Any) -> World:
+    """For a fixed number of rollouts."""
+    return World(problem, block_for(rollouts), lanes=1024, thrifty=False)
+
+
+def check_rollouts(problem: MDP, rollouts: Any) -> Any:
+    rollouts, fewest = check_samples(rollouts), PILOT + FEWEST_SAMPLES
+    if not (problem.bounded or is_traced(rollouts) or rollouts >= fewest):
+        raise InputError(f"Without a range, an interval needs {fewest} rollouts, not {rollouts}.")
+    return rollouts
+
+
+def _estimate_mean(
+    draw: Callable[[Evidence, Meter, jax.Array], Block],
+    evidence: Evidence,
     key: jax.Array,
     samples: Any,
     delta: Scalar,
@@ -221,63 +247,24 @@ def estimate_mean(
         evidence, valid, meter = draw(evidence, meter, missing)
         return evidence, jnp.where(valid.any(), missing - i32(valid.sum()), 0), meter
 
-    start = evidence, i32(samples), Meter.of(key, Count.of(LARGEST))
+    start = evidence, i32(samples), Meter.of(key, LARGEST)
     evidence, _, meter = jax.lax.while_loop(lambda carry: carry[1] > 0, add_block, start)
-    if isinstance(evidence, Asymptotic):
-        low, high = evidence.interval(delta / 2)
-    else:
-        low, high = evidence.bounds(delta / 2)
-        low, high = jnp.maximum(low - bias, evidence.low), jnp.minimum(high + bias, evidence.high)
-    estimate = Estimate(evidence.means.mean(0), low, high)
+    low, high = evidence.bounds(delta / 2)
+    low, high = jnp.maximum(low - bias, evidence.low), jnp.minimum(high + bias, evidence.high)
+    return _unless_faulty(Estimate(evidence.means.mean(0), low, high), meter)
+
+
+def _unless_faulty(estimate: Estimate, meter: Meter) -> tuple[Estimate, Meter]:
     return jax.tree.map(lambda part: jnp.where(meter.faults == 0, part, jnp.nan), estimate), meter
 
 
-def estimate_returns(
-    block: int,
-    problem: MDP,
-    policies: list[Policy],
-    key: jax.Array,
-    samples: Any,
-    delta: Scalar,
-    traced_horizon: Any = None,
+@jax.jit
+def _estimate_returns(
+    world: World, policies: list[Policy], key: jax.Array, samples: Any, delta: Scalar
 ) -> tuple[Estimate, Meter]:
-    """J_μ of each policy; for a pair, then the gain of the second.
-
-    Under a horizon, the last entry is the share of the last policy's episodes that were cut.
-    """
-    if traced_horizon is not None:
-        problem = problem._restated(horizon=traced_horizon)
-    low, high = problem.return_bounds()
-    ranges = [(low, high)] * len(policies) + [(low - high, high - low)] * (len(policies) - 1)
-    lows, highs = f32(ranges + [(f32(0), f32(1))] * (problem.horizon is not None)).T
-
-    def draw(evidence: Any, meter: Meter, count: jax.Array) -> Block:
-        cut = _horizon(problem, samples)
-        found, meter = sample_returns(problem, policies, meter, count, cut, block=block)
-        seen = (found.lower + found.upper) / 2
-        # Each row's two ends, and the two returns that it was made from.
-        rows = [(*ends, own, own) for *ends, own in zip(*found[:2], seen, strict=True)]
-        rows += [(*found.gains(), *seen)] if len(policies) == 2 else []
-        rows += [(f32(~found.ended[-1]),) * 4] * (problem.horizon is not None)
-        lower, upper, *returns = map(jnp.stack, zip(*rows, strict=True))
-        more = [jnp.stack(returns)] if problem.asymptotic else []
-        return evidence.add(lower, upper, found.valid, *more), found.valid, meter
-
-    if problem.asymptotic:
-        return estimate_mean(draw, Asymptotic.empty(lows.shape), key, samples, delta)
-    return estimate_mean(draw, Evidence.empty(lows, highs, lows.shape), key, samples, delta)
-
-
-def check_rollouts(problem: MDP, rollouts: Any) -> Any:
-    rollouts = check_samples(rollouts)
-    if problem.asymptotic and not is_traced(rollouts) and rollouts < FEWEST_SAMPLES:
-        raise InputError(
-            f"An asymptotic interval needs at least {FEWEST_SAMPLES:,} rollouts, not {rollouts}."
-        )
-    return rollouts
-
-
-_estimate_returns = jax.jit(estimate_returns, static_argnums=0)
+    source, meter = world.source(start=False), Meter.of(key, LARGEST)
+    tally, meter = gather_fixed(world, policies, source, meter, samples, delta)
+    return _unless_faulty(Estimate(tally.seen.mean, tally.lower, tally.upper), meter)
 
 
 def _of_returns(
@@ -290,16 +277,13 @@ def _of_returns(
     delta: float,
 ) -> Estimate:
     problem = as_problem(problem)
-    if horizon is not None and (problem.average or not is_traced(horizon)):
-        problem, horizon = problem.with_horizon(horizon), None
-    if horizon is None:
-        problem.require_samplable()
+    problem = problem if horizon is None else problem.with_horizon(horizon)
+    problem.require_samplable()
     policies = [as_policy(problem, policy) for policy in policies]
     if check_choice("distribution", distribution, ["start", "restart"]) == "start":
         problem = problem.with_restart("start")
     rollouts, delta = check_rollouts(problem, rollouts), check_delta(delta)
-    block = block_for(rollouts)
-    return checked(_estimate_returns(block, problem, policies, key, rollouts, delta, horizon))
+    return checked(_estimate_returns(world_for(problem, rollouts), policies, key, rollouts, delta))
 
 
 def _of_state(
@@ -350,7 +334,7 @@ def _action_values(
 
     low, high = (-width, width) if centred else problem.return_bounds()
     evidence = Evidence.empty(low, high, view.mask.shape)
-    estimate, meter = estimate_mean(draw, evidence, key, samples, delta)
+    estimate, meter = _estimate_mean(draw, evidence, key, samples, delta)
     return select(view.mask, estimate, Estimate(*[f32(-jnp.inf)] * 3)), meter
 
 
@@ -367,7 +351,7 @@ def _policy_advantage(
 
     width = problem.return_width()
     bias = 2 * width * occupancy_error(problem)
-    return estimate_mean(draw, Evidence.empty(-width, width), key, samples, delta, bias)
+    return _estimate_mean(draw, Evidence.empty(-width, width), key, samples, delta, bias)
 
 
 def _horizon(problem: MDP, samples: Any) -> jax.Array:

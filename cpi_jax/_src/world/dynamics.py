@@ -12,7 +12,7 @@ from cpi_jax._src.world.host.hosted_world import EPISODES, WALKERS, HostedWorld
 from cpi_jax._src.world.mdp import MDP, State, Step, View
 
 
-class World(Protocol):
+class Dynamics(Protocol):
     def starts(self, noise: Noise) -> Any:
         """What `reset` needs to begin episodes from μ. It can be drawn ahead of a loop."""
 
@@ -28,7 +28,7 @@ class World(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Vectorised:
-    """The world of a problem whose states are values, and whose functions are pure."""
+    """The dynamics of a problem whose states are values, and whose functions are pure."""
 
     problem: MDP
 
@@ -50,7 +50,7 @@ class Vectorised:
         return after, Step(action, reward, ended, faults)
 
 
-def world_of(problem: MDP, *, walking: bool = False) -> World:
+def dynamics_of(problem: MDP, *, walking: bool = False) -> Dynamics:
     """`walking` lanes outlast the call that steps them."""
     if isinstance(problem, Environment):
         return HostedWorld(problem, WALKERS if walking else EPISODES)
@@ -58,7 +58,7 @@ def world_of(problem: MDP, *, walking: bool = False) -> World:
 
 
 def advance(
-    world: World,
+    dynamics: Dynamics,
     act: Any,
     states: State,
     noise: Noise,
@@ -69,5 +69,5 @@ def advance(
 
     `time` is each lane's step, if policies may see it.
     """
-    view = world.view(states)._replace(time=time, live=live)
-    return world.step(states, noise, view, act(noise, view), live)
+    view = dynamics.view(states)._replace(time=time, live=live)
+    return dynamics.step(states, noise, view, act(noise, view), live)

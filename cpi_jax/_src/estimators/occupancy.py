@@ -13,9 +13,9 @@ from cpi_jax._src.base.count import LARGEST
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.freeze import freeze
 from cpi_jax._src.base.pytree import Pytree, Scalar, f32, i32, is_traced, take
-from cpi_jax._src.certify.estimate import Estimate, check_delta, check_samples, checked
 from cpi_jax._src.engine.meter import Meter
 from cpi_jax._src.engine.samples import BLOCK, States, occupancy_error, sample_states
+from cpi_jax._src.estimators.estimate import Estimate, check_delta, check_samples, checked
 from cpi_jax._src.policies.coerce import PolicyLike, as_policy, as_problem
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.stats.bounded import Evidence

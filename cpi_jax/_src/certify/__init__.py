@@ -1,1 +1,0 @@
-"""The gate and its tests. No claim rests on `steering` or `pacing`, which only spend the budget."""

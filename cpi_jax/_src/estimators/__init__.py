@@ -1,0 +1,1 @@
+"""Monte Carlo estimates with intervals, for users."""

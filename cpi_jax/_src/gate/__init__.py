@@ -1,0 +1,1 @@
+"""Select, test and accept. No claim rests on `selection` or `schedule`."""

@@ -1,0 +1,162 @@
+"""Picks the candidate to test, on common random numbers. It spends no δ, and proves nothing."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from cpi_jax._src.base.control import each, loop, xp
+from cpi_jax._src.base.pytree import f32, i32, select
+from cpi_jax._src.engine.meter import Meter
+from cpi_jax._src.engine.returns import Returns
+from cpi_jax._src.gate.outlook import Outlook
+from cpi_jax._src.gate.testing import Claim
+from cpi_jax._src.gate.world import World
+from cpi_jax._src.interfaces.judge import Proposal
+from cpi_jax._src.policies.policy import Improvable, Policy
+from cpi_jax._src.stats.moments import Moments
+from cpi_jax._src.world.faults import Fault
+
+LARGEST_ALPHA = 1.0
+CLEARLY = 1.5  # Standard errors.
+HELD, AS_PROPOSED, LIKELIEST, PARTIAL = range(4)  # The turns, in order. The last repeats.
+
+
+class Candidate(NamedTuple):
+    """`unproved` is false once it has been accepted."""
+
+    policy: Improvable
+    alpha: Any
+    exists: Any
+    unproved: Any
+
+
+class Selection(NamedTuple):
+    """The best candidate, its outlook on the first claim, and whether it clearly fails any.
+
+    Attributes:
+        baseline: the returns of the first claim's baseline.
+        rare_loss: the worst episode of any candidate that would have gained but for that one.
+        broken: how many candidates gave NaN or an action that is not allowed.
+    """
+
+    best: Candidate
+    is_new: Any
+    outlook: Outlook
+    fails: Any
+    baseline: Moments
+    rare_loss: Any
+    broken: Any
+
+    @staticmethod
+    def of(held: Candidate, outlook: Outlook) -> "Selection":
+        """Before any episode."""
+        no = xp.array(False)
+        return Selection(held, no, outlook, no, Moments.empty(), f32(xp.inf), i32(0))
+
+
+class _Search(NamedTuple):
+    found: Selection
+    values: Any  # The best candidate's, from the first claim's source.
+    turn: Any
+    alpha: Any
+    likeliest: Any
+    going: Any
+    meter: Meter
+
+
+def select_best(
+    world: World,
+    claims: Sequence[Claim],
+    held: Candidate,
+    proposal: Proposal,
+    episodes: Any,
+    smallest_alpha: float,
+    before: Outlook,
+    meter: Meter,
+) -> tuple[Selection, Meter]:
+    """Try the `held` candidate, the proposal, its likeliest actions, then ever smaller steps to it.
+
+    A later full step wins unless it is clearly worse. A partial one must be clearly better.
+    """
+    key, meter = meter.split()
+    allowance = meter.affordable(2**30, 6 * len(claims))
+
+    def run(policies: Sequence[Policy], wanted: Any, meter: Meter) -> tuple[Meter, list[Returns]]:
+        def one(meter: Meter, item: tuple[Any, Policy]) -> tuple[Meter, Returns]:
+            (source, share), policy = item
+            count = xp.where(wanted & (share > 0), episodes, 0)
+            found = world.returns(
+                policy, world.draw(source, key, 0, count, allowance, 0, before.ended)
+            )
+            return meter.charged(found.steps, found.faults & ~Fault.ACTION.value), found
+
+        sources = [(claim.source, claim.share) for claim in claims]
+        return each(one, meter, list(zip(sources, policies, strict=True)))
+
+    meter, baselines = run([claim.baseline for claim in claims], episodes > 0, meter)
+    for returns in baselines:
+        meter = meter.charged(0, returns.faults)
+    valid, reserved = baselines[0].valid, sum(f32(returns.reserved) for returns in baselines)
+
+    def try_next(now: _Search) -> _Search:
+        turn, best, partial = now.turn, now.found, now.turn >= PARTIAL
+        alpha = f32(xp.where(partial, now.alpha / 2, now.alpha))
+        likeliest = xp.where(partial, now.likeliest, turn == LIKELIEST)
+        fresh = Candidate(proposal.mixed(alpha, likeliest), alpha, xp.array(True), xp.array(True))
+        candidate = select(turn == HELD, held, fresh)
+        meter, found = run([candidate.policy] * len(claims), now.going, now.meter)
+
+        broken = xp.any(xp.stack([returns.faults != 0 for returns in found]))
+        meter = meter.charged(0, i32(broken & ~candidate.unproved) * Fault.ACTION.value)
+        pairs = zip(found, baselines, strict=True)
+        gains = [Moments.of(new.value - old.value, new.valid) for new, old in pairs]
+        fails, meets = _judging(claims, gains)
+        lead = Moments.of(found[0].value - now.values, valid)
+        no_worse, better = lead.mean >= -CLEARLY * lead.error, lead.mean > CLEARLY * lead.error
+        wins = xp.where(partial, meets & (best.fails | better), no_worse | ~best.best.exists)
+        wins &= ~broken
+
+        steps, ended = (
+            f32(getattr(found[0], n) + getattr(baselines[0], n)) for n in ("steps", "ended")
+        )
+        outlook = Outlook(gains[0], steps / gains[0].samples, ended / (2 * gains[0].samples))
+        leader = best._replace(best=candidate, is_new=turn != HELD, outlook=outlook, fails=fails)
+        best = select(wins, leader, best)._replace(
+            rare_loss=xp.fmin(best.rare_loss, _rare_loss(gains[0])),
+            broken=best.broken + i32(broken),
+        )
+        last_full = AS_PROPOSED if proposal.likeliest is None else LIKELIEST
+        unclear = best.fails | (best.outlook.plus(-2) <= claims[0].threshold)
+        halving = xp.where(partial, xp.where(wins, better & ~now.found.fails, fails), unclear)
+        going = (turn < last_full) | (halving & (alpha > smallest_alpha))
+        going &= proposal.sound & ~(broken & (turn != HELD)) & (meter.left >= reserved)
+        return _Search(
+            found=best,
+            values=xp.where(wins, found[0].value, now.values),
+            turn=i32(xp.where(turn >= last_full, PARTIAL, turn + 1)),
+            alpha=alpha,
+            likeliest=xp.where(wins, likeliest, now.likeliest),
+            going=going & (meter.faults == 0),
+            meter=meter,
+        )
+
+    seen, no = Moments.of(baselines[0].value, valid), xp.array(False)
+    untried = held._replace(exists=held.exists & ~valid.any())
+    nothing = Selection.of(untried, before)._replace(baseline=seen)
+    turn = i32(xp.where(held.exists, HELD, AS_PROPOSED))
+    going = valid.any() & (held.exists | proposal.sound) & (meter.faults == 0)
+    start = _Search(nothing, baselines[0].value, turn, f32(LARGEST_ALPHA), no, going, meter)
+    end = loop(lambda now: now.going, try_next, start)
+    return end.found, end.meter
+
+
+def _judging(claims: Sequence[Claim], gains: Sequence[Moments]) -> tuple[Any, Any]:
+    """Whether a candidate clearly fails some claim, and whether it seems to meet them all."""
+    fails, meets = xp.array(False), xp.array(True)
+    for claim, gain in zip(claims, gains, strict=True):
+        fails |= (claim.share > 0) & (gain.mean + CLEARLY * gain.error < claim.threshold)
+        meets &= (claim.share == 0) | (gain.mean > claim.threshold)
+    return fails, meets
+
+
+def _rare_loss(gains: Moments) -> Any:
+    return xp.where(gains.mean * gains.samples - gains.least > 0, gains.least, xp.inf)

@@ -1,0 +1,151 @@
+"""All that the gate sees of a problem. It cannot tell a table from a simulator or an environment."""
+
+from typing import Any
+
+import jax
+
+from cpi_jax._src.base.control import Kernel, branch, parallel_kernel, xp
+from cpi_jax._src.base.freeze import calls_host
+from cpi_jax._src.base.pytree import Pytree, f32, i32, static
+from cpi_jax._src.engine.horizons import horizon_after, horizon_for
+from cpi_jax._src.engine.returns import Draw, Returns, Source, averaged_range, sample_returns
+from cpi_jax._src.engine.samples import BLOCK
+from cpi_jax._src.exact.gains import start_gain
+from cpi_jax._src.policies.policy import Improvable, Policy
+from cpi_jax._src.world.mdp import MDP
+from cpi_jax._src.world.table import TabularMDP
+
+COUNTED_TAIL = 1e-3  # Without a range, a discounted return is summed until γᵗ is this.
+WIDEST = 1.25  # A random horizon is not worth a range wider than this many return ranges, ...
+MOST_ENDED = 0.6  # ... nor its variance once this share of the episodes end by themselves.
+PROBED_STATES = 512  # From μ, for free.
+
+
+class World(Pytree):
+    """A problem, and how its episodes are drawn.
+
+    Attributes:
+        block, lanes: the most episodes of one `Draw`, and how many of them a CPU steps at once.
+        thrifty: steps count for more than episodes, so random horizons may be used.
+    """
+
+    _problem: MDP
+    block: int = static(default=BLOCK)
+    lanes: int = static(default=128)
+    thrifty: bool = static(default=True)
+
+    def returns(self, policy: Policy, draw: Draw) -> Returns:
+        return sampling(self, policy, draw)
+
+    def draw(
+        self,
+        source: Source,
+        key: jax.Array,
+        number: Any,
+        count: Any,
+        steps: Any,
+        seen: Any,
+        ended: Any,
+    ) -> Draw:
+        """For up to `count` episodes within `steps`, given the share of `seen` ones that `ended`."""
+        averaged = self._may_average & (ended <= MOST_ENDED)
+        length = self._length(source, seen + count)
+        # Ask for fewer than could be paid for, since a random horizon that cannot be ends a test.
+        ample = xp.where(averaged, xp.ceil(2.5 * f32(self._problem.criterion.steps)), length)
+        count = xp.minimum(i32(xp.clip(count, 0, self.block)), i32(steps) // i32(ample))
+        return Draw(source, key, i32(number), count, i32(steps), length, averaged)
+
+    def source(self, *, start: bool) -> Source:
+        """D, or else μ."""
+        problem = self._problem
+        window = (i32(problem.warm_up), i32(problem.window)) if problem.average else ()
+        return Source(f32(1 if start else problem.start_share), *window)
+
+    @property
+    def restarts_at_start(self) -> Any:
+        return self._problem.restarts_at_start()
+
+    @property
+    def bounded(self) -> bool:
+        """Whether returns have a range that bounds may rest on."""
+        return self._problem.bounded
+
+    @property
+    def sample_range(self) -> tuple[Any, Any]:
+        """Of one sample of a return, if `bounded`."""
+        low, high = self._problem.return_bounds()
+        if not self._problem.is_as_in_the_paper:
+            return low, high
+        wider, used = averaged_range(self._problem), self._may_average
+        lowest, highest = xp.minimum(low, wider[0]), xp.maximum(high, wider[1])
+        return xp.where(used, lowest, low), xp.where(used, highest, high)
+
+    @property
+    def gain_range(self) -> Any:
+        """The largest size of a difference of two samples of one `Draw`, if `bounded`."""
+        width = self._problem.return_width()
+        if not self._problem.is_as_in_the_paper:
+            return width
+        low, high = averaged_range(self._problem)
+        return xp.where(self._may_average, xp.maximum(high - low, width), width)
+
+    @property
+    def episode_steps(self) -> Any:
+        """About how long an episode is, if it does not end early."""
+        length = f32(self._length(self.source(start=True), 100))
+        return xp.where(self._may_average, 2 * f32(self._problem.criterion.steps), length)
+
+    @property
+    def fewest_episodes(self) -> int:
+        """In a block. Fewer would waste the lanes of a device, but the host has none to waste."""
+        return 8 if calls_host(self._problem) else 32
+
+    @property
+    def longest_episode(self) -> int | None:
+        """Under an average: how far ahead one may look. Otherwise None."""
+        return self._problem.longest_episode if self._problem.average else None
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether `exact_start_gain` is known."""
+        return isinstance(self._problem, TabularMDP)
+
+    def exact_start_gain(self, baseline: Policy, candidate: Policy) -> tuple[Any, Any]:
+        """The gain from D, and a bound on its rounding error."""
+        assert isinstance(self._problem, TabularMDP)
+        return start_gain(self._problem, baseline, candidate)
+
+    def making_room(self, policy: Improvable, key: jax.Array) -> Improvable:
+        """`policy`, compressed if it is a full mixture."""
+        room = policy.has_room()
+        return branch(room, lambda: policy, lambda: _compressing(self._problem, policy, key))
+
+    @property
+    def _may_average(self) -> Any:
+        if not (self.thrifty and self._problem.is_as_in_the_paper):
+            return xp.array(False)
+        low, high = averaged_range(self._problem)
+        return high - low <= WIDEST * self._problem.return_width()
+
+    def _length(self, source: Source, samples: Any) -> Any:
+        problem = self._problem
+        if problem.average:
+            return source.warm_up + source.window
+        if problem.horizon is not None:
+            return i32(problem.horizon)
+        return horizon_after(problem, samples) if self.bounded else counted_steps(problem)
+
+
+def counted_steps(problem: MDP) -> Any:
+    """Of a discounted return without a range, whose tail cannot be bounded."""
+    return horizon_for(problem, COUNTED_TAIL)
+
+
+@parallel_kernel
+def sampling(world: World, policy: Policy, draw: Draw) -> Returns:
+    return sample_returns(world._problem, policy, draw, world.block, world.lanes)
+
+
+@Kernel
+def _compressing(problem: MDP, policy: Improvable, key: jax.Array) -> Improvable:
+    return policy.compressed(problem.restart_views(key, PROBED_STATES))
