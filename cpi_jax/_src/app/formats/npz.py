@@ -28,9 +28,7 @@ NAMES = {
 
 
 def write_npz(listing: Listing, path: Path) -> None:
-    # Only tuples as labels need version 2. Without them, the first release can read the file too.
-    version = 1 + any(isinstance(label, tuple) for label in (*listing.states, *listing.actions))
-    record = {"format": FORMAT, "version": version, "costs": listing.costs}
+    record = {"format": FORMAT, "version": VERSION, "costs": listing.costs}
     record |= {"states": list(listing.states), "actions": list(listing.actions)}
     extras = {name: value for name in EXTRAS if (value := getattr(listing, name)) is not None}
     with replacing(path) as file:
