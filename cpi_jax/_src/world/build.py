@@ -17,7 +17,6 @@ from cpi_jax._src.world.table import (
     Labels,
     TabularMDP,
     state_distribution,
-    successor,
     tupled,
 )
 
@@ -266,16 +265,6 @@ def _with_rests(outcomes: Outcomes, idle: np.ndarray) -> Outcomes:
     size = len(idle)
     rests = idle, np.zeros(size, int), idle, np.ones(size), np.zeros(size), np.ones(size, bool)
     return Outcomes(*map(np.append, vars(outcomes).values(), rests))
-
-
-def chain_under(table: TabularMDP, policy: np.ndarray) -> TabularMDP:
-    """For sampling only: a table whose one action follows a `[states, actions]` policy."""
-    chance = table.probability * policy.ravel()[table.pair]
-    kept = np.flatnonzero(chance)
-    state, after = table.pair[kept] // table.num_actions, table.destination[kept]
-    columns = state, 0 * state, successor(after), chance[kept], table.reward[kept], after < 0
-    laid_out = _lay_out(Outcomes(*columns), table.num_states, 1)
-    return table._replace(labels=Labels(table.states, [0]), features=None, **laid_out)
 
 
 def _can_earn(outcomes: Outcomes, num_states: int) -> np.ndarray:

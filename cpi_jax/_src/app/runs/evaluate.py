@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-import zlib
 from typing import Any, TypeVar
 
 import jax
@@ -26,7 +25,6 @@ from cpi_jax._src.policies.coerce import PolicyLike, as_policy, as_problem, as_t
 from cpi_jax._src.policies.policy import Policy, fingerprint
 from cpi_jax._src.policies.schedule import Schedule
 from cpi_jax._src.stats.asymptotic import unseen_share
-from cpi_jax._src.world.build import chain_under
 from cpi_jax._src.world.faults import forget
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.table import TabularMDP, require_table
@@ -103,17 +101,10 @@ def evaluation(
     share = delta / (2 * len(policies))
     if problem.asymptotic:
         fields["unseen_share"] = float(unseen_share(share / 2, count))
-    sampled, acting = problem, policies
-    if isinstance(problem, TabularMDP) and _repays_a_chain(problem, policies, count):
-        # With nothing to pair, one draw can give both action and successor.
-        rows = as_table(problem, policies[0])
-        key = key_of(int(seed) ^ zlib.crc32(rows.tobytes()) << 32)  # The chain hides the policy.
-        sampled = chain_under(problem, rows)
-        acting = [as_policy(sampled, None)]
     block = max(block_for(count), LARGE_BLOCK * (count > 8 * LARGE_BLOCK))
-    for index, (name, source) in enumerate(_sources(sampled).items()):
+    for index, (name, source) in enumerate(_sources(problem).items()):
         if not (index and problem.restarts_at_start()):
-            arguments = placed((source, acting, key, index, count, share))
+            arguments = placed((source, policies, key, index, count, share))
             estimate, meter = _sampler(block, brief)(*arguments)
             found = jax.device_get(checked((estimate, meter)))
             fields["evaluation_steps"] += int(meter.spent)
@@ -144,12 +135,6 @@ def prepare_evaluation(problem: MDP, policies: list[Policy], brief: bool) -> Non
     """Begin to compile `evaluate` for a simulator, and policies like these."""
     arguments = problem, policies, key_of(0), 0, DEFAULT_ROLLOUTS, 0.5
     _sampler(block_for(DEFAULT_ROLLOUTS), brief).prepare(*placed(arguments))
-
-
-def _repays_a_chain(table: TabularMDP, policies: list[Policy], count: int) -> bool:
-    """A new alias table costs about 50 steps for each outcome."""
-    steps = count * (table.criterion.end or 10 * table.criterion.steps)
-    return len(policies) == 1 and not policies[0].own_horizon and steps > 50 * len(table.pair)
 
 
 @functools.cache
