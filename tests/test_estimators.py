@@ -134,7 +134,7 @@ def test_estimators_work_under_vmap_and_flag_faults_there():
 
 
 @pytest.mark.parametrize("policy", [None, BEST])
-def test_drawing_action_and_successor_at_once_samples_the_same_process(policy):
+def test_a_tables_sampled_returns_agree_with_its_exact_ones(policy):
     found, truth = (cpi_jax.evaluate(TABLE, policy, rollouts=n) for n in (40_000, None))
     for name in ("start_return", "restart_return"):
         low, high = getattr(found, f"{name}_interval")

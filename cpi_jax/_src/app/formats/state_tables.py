@@ -161,13 +161,14 @@ def _policy(rows: _Rows, table: TabularMDP) -> np.ndarray:
     if (top := rows.first(heads_columns)) is not None:
         return _wide_policy(*rows.under_header(top), rows.lines[top], table)
     rows = _below_title(rows)
+    line, first = rows.lines[0], rows.cells[0]
+    # A header of numbered actions looks like probabilities, and shows only as a row too many.
+    like_header = list(map(actions.find, first)) == list(range(table.num_actions))
+    if not _is_number(first[0]) or (like_header and len(rows.cells) == table.num_states + 1):
+        raise InputError(f"Line {line}: expected {POLICY_FORMS}.")
     policy = _matrix(rows, table.num_actions)
-    # Numbered actions look like probabilities.
-    if list(map(actions.find, rows.cells[0])) == list(range(table.num_actions)):
-        if len(policy) == table.num_states + 1:
-            raise InputError(f"Line {rows.lines[0]}: expected {POLICY_FORMS}.")
-        if not table.earning[-1]:
-            warnings.warn(f"Line {rows.lines[0]} is read as the first state's row.", stacklevel=1)
+    if like_header and not table.earning[-1]:
+        warnings.warn(f"Line {line} is read as the first state's row.", stacklevel=1)
     return policy
 
 
@@ -202,8 +203,6 @@ def _wide_policy(header: list[str], body: _Rows, line: int, table: TabularMDP) -
 
 def _matrix(rows: _Rows, width: int) -> np.ndarray:
     body = _below_title(rows)
-    if not _is_number(body.cells[0][0]):
-        raise InputError(f"Line {body.lines[0]}: expected {POLICY_FORMS}.")
     body.check_width(width)
     return body.numbers("probability", range(width))
 
@@ -227,9 +226,8 @@ def _weights(rows: _Rows, table: TabularMDP) -> np.ndarray:
             return found
         line = body.lines[0]
         if len(first) != 2 or not first[0] or not _is_number(first[1]):
-            raise InputError(
-                f"Line {line}: expected {WEIGHT_FORMS}, not {', '.join(first)[:80]!r}."
-            )
+            shown = ", ".join(first)[:200]
+            raise InputError(f"Line {line}: expected {WEIGHT_FORMS}, not {shown!r}.")
         body.check_width(2)
         if first == ["0", "1"] and all((parse(row[-1], ".") or 0) < 1 for row in others):
             warnings.warn(f"Line {line} is read as a weight of 1 for state 0.", stacklevel=1)
