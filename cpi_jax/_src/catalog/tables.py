@@ -3,7 +3,7 @@
 import numpy as np
 
 from cpi_jax._src.base.errors import check_count
-from cpi_jax._src.world.build import Outcomes, build_table, check_size, tabular
+from cpi_jax._src.world.build import Listing, Outcomes, check_size, tabular
 from cpi_jax._src.world.table import TabularMDP
 
 
@@ -63,7 +63,7 @@ def garnet(
     state, action = np.divmod(np.repeat(np.arange(pairs), branching), actions)
     reward, never = random.random(states)[state], np.zeros(len(state), bool)
     outcomes = Outcomes(state, action, successors.ravel(), probability, reward, never)
-    table = build_table(outcomes, range(states), range(actions), discount)
+    table = Listing(outcomes, range(states), range(actions)).build(discount)
     return table.with_features(random.random((states, features))) if features else table
 
 

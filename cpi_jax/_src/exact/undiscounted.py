@@ -9,7 +9,7 @@ import scipy.sparse
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.exact.discounted import Solution, approach, finish, improved, usual_tolerance
 from cpi_jax._src.exact.linear import Matrices, Sparse, solve_chain
-from cpi_jax._src.world.graphs import distances_to, reaching, recurrent
+from cpi_jax._src.world.graphs import distances_to, reaching, recurrent_classes
 from cpi_jax._src.world.table import TabularMDP
 
 ADVICE = "Use a discount below 1, a horizon, or the average per step (`with_average`, --average)."
@@ -124,7 +124,7 @@ def _looping(model: Matrices, actions: np.ndarray) -> np.ndarray:
     """The states that, under these actions, come round for ever."""
     rest = model.rewards.shape[1]
     exits = (actions == rest) | model.ending[np.arange(len(actions)), actions % rest]
-    return recurrent(exits, *model.following(actions % rest)[0].nonzero())
+    return recurrent_classes(exits, *model.following(actions % rest)[0].nonzero()) >= 0
 
 
 def _refuse(table: TabularMDP, where: np.ndarray, reason: str) -> NoReturn:

@@ -46,6 +46,70 @@ class Outcomes:
         return np.bincount(self.state[~resting], minlength=num_states) == 0
 
 
+@dataclasses.dataclass(frozen=True)
+class Listing:
+    """A table as its source gives it: a list of outcomes, and whatever else is known about it.
+
+    A field that is None takes its default. With `costs`, the outcomes' rewards are costs. `locate`
+    names an outcome's place in the source.
+    """
+
+    outcomes: Outcomes
+    states: Sequence[Label]
+    actions: Sequence[Label]
+    costs: bool = False
+    discount: float | None = None
+    start_share: float | None = None
+    start: Any = None
+    restart: Any = None
+    terminal: np.ndarray | None = None
+    features: Any = None
+    locate: Callable[[int], str] = "outcome {}".format
+
+    def build(self, discount: float) -> TabularMDP:
+        """Check the outcomes and lay them out."""
+        discount = check_number("discount", discount, 0, 1)
+        if not len(self.outcomes.state):
+            raise InputError("The model has no transitions.")
+        num_states, num_actions = len(self.states), len(self.actions)
+        check_size(num_states * num_actions, len(self.outcomes.state) + num_states)
+        outcomes = _validated(self)
+        start, restart, terminal = self.start, self.restart, self.terminal
+
+        idle = np.bincount(outcomes.state, minlength=num_states) == 0
+        absorbing = outcomes.absorbing(num_states)
+        terminal = usual_terminal(outcomes, num_states) if terminal is None else terminal | idle
+        uniform = usual_start(terminal)
+        start = state_distribution("start", uniform if start is None else start, num_states)
+        restart = state_distribution("restart", uniform if restart is None else restart, num_states)
+
+        # Ending the episode in a state that absorbs and pays nothing changes no value.
+        outcomes = _with_rests(outcomes, np.flatnonzero(idle))
+        outcomes = dataclasses.replace(
+            outcomes, terminated=outcomes.terminated | absorbing[outcomes.next_state]
+        )
+        earning = _can_earn(outcomes, num_states)
+        final = outcomes.terminated | ~earning[outcomes.next_state]
+        table = TabularMDP(
+            discount=discount,
+            labels=Labels(self.states, self.actions),
+            start=start,
+            restart=restart,
+            starts=build_single_alias(start),
+            restarts=build_single_alias(restart),
+            terminal=terminal,
+            idle=idle,
+            earning=earning,
+            costs=bool(self.costs),
+            features=None,
+            lasting_rewards=_span(outcomes.reward[~final], empty=(0.0, 0.0)),
+            final_rewards=_span(np.append(outcomes.reward[final], [0.0] * int(final.any()))),
+            **_lay_out(outcomes, num_states, num_actions),
+        )
+        table = table if self.features is None else table.with_features(self.features)
+        return table.with_restart(self.start_share or 0.0)
+
+
 def tabular(
     state: Any,
     action: Any,
@@ -76,7 +140,7 @@ def tabular(
         The table. Its `states` and `actions` are the sorted labels.
     """
     listed = labelled_outcomes(state, action, next_state, probability, reward, terminated)
-    return build_table(*listed, discount, start=start, restart=restart, costs=costs)
+    return Listing(*listed, costs, start=start, restart=restart).build(discount)
 
 
 def labelled_outcomes(
@@ -117,58 +181,6 @@ def check_size(pairs: int, outcomes: int) -> None:
         raise InputError(f"The table has {outcomes:,} outcomes; the limit is {MAX_OUTCOMES:,}.")
 
 
-def build_table(
-    outcomes: Outcomes,
-    states: Sequence[Label],
-    actions: Sequence[Label],
-    discount: float,
-    *,
-    start: Any = None,
-    restart: Any = None,
-    terminal: np.ndarray | None = None,
-    costs: bool = False,
-    locate: Callable[[int], str] = "outcome {}".format,
-) -> TabularMDP:
-    """Check `outcomes` and lay them out. `locate` names an outcome's place in its source."""
-    discount = check_number("discount", discount, 0, 1)
-    if not len(outcomes.state):
-        raise InputError("The model has no transitions.")
-    num_states, num_actions = len(states), len(actions)
-    check_size(num_states * num_actions, len(outcomes.state) + num_states)
-    outcomes = _validated(outcomes, states, actions, costs, locate)
-
-    idle = np.bincount(outcomes.state, minlength=num_states) == 0
-    absorbing = outcomes.absorbing(num_states)
-    terminal = usual_terminal(outcomes, num_states) if terminal is None else terminal | idle
-    uniform = usual_start(terminal)
-    start = state_distribution("start", uniform if start is None else start, num_states)
-    restart = state_distribution("restart", uniform if restart is None else restart, num_states)
-
-    # Ending the episode in a state that absorbs and pays nothing changes no value.
-    outcomes = _with_rests(outcomes, np.flatnonzero(idle))
-    outcomes = dataclasses.replace(
-        outcomes, terminated=outcomes.terminated | absorbing[outcomes.next_state]
-    )
-    earning = _can_earn(outcomes, num_states)
-    final = outcomes.terminated | ~earning[outcomes.next_state]
-    return TabularMDP(
-        discount=discount,
-        labels=Labels(states, actions),
-        start=start,
-        restart=restart,
-        starts=build_single_alias(start),
-        restarts=build_single_alias(restart),
-        terminal=terminal,
-        idle=idle,
-        earning=earning,
-        costs=bool(costs),
-        features=None,
-        lasting_rewards=_span(outcomes.reward[~final], empty=(0.0, 0.0)),
-        final_rewards=_span(np.append(outcomes.reward[final], [0.0] * int(final.any()))),
-        **_lay_out(outcomes, num_states, num_actions),
-    )
-
-
 def usual_terminal(outcomes: Outcomes, num_states: int) -> np.ndarray:
     """The states with no outcomes, or only ones that end the episode in place, for nothing."""
     going_on = np.bincount(outcomes.state[~outcomes.terminated], minlength=num_states) > 0
@@ -207,20 +219,15 @@ def _index_labels(name: str, labels: np.ndarray) -> tuple[list[Label], np.ndarra
     return unique.tolist(), positions
 
 
-def _validated(
-    outcomes: Outcomes,
-    states: Sequence[Label],
-    actions: Sequence[Label],
-    costs: bool,
-    locate: Callable[[int], str],
-) -> Outcomes:
+def _validated(listing: Listing) -> Outcomes:
     """The outcomes that can happen, with each state and action's probabilities summing to 1."""
+    outcomes, states, actions = listing.outcomes, listing.states, listing.actions
     probability, paid = outcomes.probability, outcomes.reward
-    noun, reward = ("cost", 0 - paid) if costs else ("reward", paid)
+    noun, reward = ("cost", 0 - paid) if listing.costs else ("reward", paid)
 
     def place(index: int) -> str:
         state, action = states[outcomes.state[index]], actions[outcomes.action[index]]
-        return f"State {state!r}, action {action!r} ({locate(index)})"
+        return f"State {state!r}, action {action!r} ({listing.locate(index)})"
 
     def refuse(bad: np.ndarray, values: np.ndarray, complaint: str) -> None:
         if bad.any():
@@ -241,7 +248,7 @@ def _validated(
     has_action = np.bincount(outcomes.state, allowed)[outcomes.state] > 0
     refuse(~has_action, paid, f"every action of this state has an infinite {noun}")
     error = np.abs(total - 1) * allowed
-    barred = "a cost of inf" if costs else "a reward of -inf"
+    barred = "a cost of inf" if listing.costs else "a reward of -inf"
     hint = f"If the action is not allowed there, give it {barred}, or leave it out by a mask"
     refuse(allowed & (total == 0), total, f"the probabilities sum to 0, not 1. {hint}")
     refuse(error > SUM_TOLERANCE, total, "the probabilities sum to {:.6g}, not 1")

@@ -8,13 +8,11 @@ def reaching(targets: np.ndarray, source: np.ndarray, destination: np.ndarray) -
     return np.isfinite(distances_to(targets, source, destination))
 
 
-def recurrent(exits: np.ndarray, source: np.ndarray, destination: np.ndarray) -> np.ndarray:
-    """The states to which every path can come back, and from which none reaches an exit."""
-    return recurrent_classes(exits, source, destination) >= 0
-
-
 def recurrent_classes(exits: np.ndarray, source: np.ndarray, destination: np.ndarray) -> np.ndarray:
-    """For each `recurrent` state, a number that it shares with those that it reaches; else −1."""
+    """For each recurrent state, a number that it shares with those that it reaches; else −1.
+
+    A state is recurrent if every path from it can come back, and none reaches an exit.
+    """
     import scipy.sparse.csgraph
 
     graph = scipy.sparse.csr_array((np.ones(len(source)), (source, destination)), (len(exits),) * 2)

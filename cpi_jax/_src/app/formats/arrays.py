@@ -8,8 +8,7 @@ import numpy as np
 import scipy.sparse
 
 from cpi_jax._src.base.errors import InputError, check_choice, warn_of_no_effect
-from cpi_jax._src.world.build import Outcomes, check_size
-from cpi_jax._src.world.listing import Listing
+from cpi_jax._src.world.build import Listing, Outcomes, check_size
 from cpi_jax._src.world.table import TabularMDP
 
 LAYOUTS = {"ass": "ASS", "sas": "SAS", "pymdptoolbox": "ASS", "quantecon": "SAS"}

@@ -7,14 +7,17 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from cpi_jax._src.app.formats.toy_text import published_table, publishes_table
+import numpy as np
+
 from cpi_jax._src.base.errors import InputError, import_extra
+from cpi_jax._src.world.build import Listing, Outcomes
 from cpi_jax._src.world.gymnax_envs import CLASSIC_CONTROL
 from cpi_jax._src.world.host.copies import Restart, fresh_copy, time_limit, wrappers_of
 from cpi_jax._src.world.host.environment import Environment
 from cpi_jax._src.world.host.examination import examine
 from cpi_jax._src.world.host.pool import Pool
 from cpi_jax._src.world.mdp import MDP
+from cpi_jax._src.world.table import TabularMDP
 
 KNOWN_RANGES = {name: task.reward_range for name, task in CLASSIC_CONTROL.items()}
 HARMLESS = {"TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics"}
@@ -56,7 +59,7 @@ def from_gymnasium(
         raise InputError(f"Expected a gymnasium.Env, not {type(first).__name__}.")
     changing = [each for each in wrappers_of(first) if type(each).__name__ not in HARMLESS]
     limit = time_limit(first)
-    tabular = publishes_table(first) and not (costs or reward_range or return_range or restart)
+    tabular = _publishes_table(first) and not (costs or reward_range or return_range or restart)
     if tabular and (not changing or (is_environment(env) and _only_watch(changing))):
         if horizon == "limit":
             horizon = limit if discount is None and not average else None
@@ -143,5 +146,34 @@ def _as_table(env: Any, discount: float | None, steps: Any, average: bool) -> MD
         raise InputError("An average has no discount: learning chooses its own.")
     if discount is None and steps is None and not average:
         raise InputError("Say what counts: a discount, a horizon or average=True.")
-    table = published_table(env, 1.0 if discount is None else discount).with_horizon(steps)
+    table = _published_table(env, 1.0 if discount is None else discount).with_horizon(steps)
     return table.with_average() if average else table
+
+
+def _publishes_table(env: Any) -> bool:
+    """Taxi's fickle passenger acts in `step`, and is missing from its table."""
+    core = env.unwrapped
+    whole = not getattr(core, "fickle_passenger", False)
+    return hasattr(core, "P") and hasattr(core, "initial_state_distrib") and whole
+
+
+def _published_table(env: Any, discount: float) -> TabularMDP:
+    """A toy-text environment's table. Time limits and other wrappers are not part of it."""
+    core = env.unwrapped
+    first_state, first_action = int(core.observation_space.start), int(core.action_space.start)
+    rows = [
+        (state - first_state, action - first_action, after - first_state, chance, reward, ended)
+        for state, actions in core.P.items()
+        for action, outcomes in actions.items()
+        for chance, after, reward, ended in outcomes
+    ]
+    dtypes = int, int, int, float, float, bool
+    outcomes = Outcomes(*map(np.array, zip(*rows, strict=True), dtypes))
+    states, actions = (
+        range(each.start, each.start + each.n)
+        for each in (core.observation_space, core.action_space)
+    )
+    # Ending belongs to the transition: Taxi's last states have ordinary rows of their own.
+    terminal = np.isin(np.arange(len(states)), outcomes.next_state[outcomes.terminated])
+    start = core.initial_state_distrib
+    return Listing(outcomes, states, actions, start=start, terminal=terminal).build(discount)

@@ -1,5 +1,6 @@
 """Reads and writes tables, in the format that the file's name implies."""
 
+import dataclasses
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,8 +14,8 @@ from cpi_jax._src.app.formats.text import cleaned, naming
 from cpi_jax._src.app.formats.transition_header import FEATURE
 from cpi_jax._src.app.formats.transitions import read_transitions
 from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.world.listing import Listing
-from cpi_jax._src.world.table import Label, TabularMDP, require_table
+from cpi_jax._src.world.build import Listing, Outcomes, usual_start, usual_terminal
+from cpi_jax._src.world.table import Label, TabularMDP, require_table, successor
 
 ROWS_AT_ONCE = 2**16
 
@@ -65,7 +66,7 @@ def write_model(table: TabularMDP, path: str | os.PathLike[str]) -> None:
         table: one with a discount, and no horizon or average.
         path: its ending decides the format. A file of that name is replaced.
     """
-    path, listing = Path(path), Listing.of(require_table(table, "Writing a model"))
+    path, listing = Path(path), _listing_of(require_table(table, "Writing a model"))
     if path.suffix.lower() not in (".csv", ".npz"):
         raise InputError(f"{path}: the name must end in .csv or .npz.")
     if not table.is_as_in_the_paper:
@@ -100,6 +101,36 @@ def write_model(table: TabularMDP, path: str | os.PathLike[str]) -> None:
             described.add(state)
 
     return write_rows(path, header, rows())
+
+
+def _listing_of(table: TabularMDP) -> Listing:
+    """The shortest listing that gives `table` again."""
+    state, action = np.divmod(table.pair, table.num_actions)
+    reward = 0 - table.reward if table.costs else table.reward
+    next_state, ended = successor(table.destination), table.destination < 0
+    listed = Outcomes(state, action, next_state, table.probability, reward, ended)
+    listed = listed[(table.probability > 0) & ~table.idle[state]]
+    # Building marks the ways into a state that absorbs and pays nothing. It will again.
+    absorbing = listed.absorbing(table.num_states) & ~table.terminal
+    listed = dataclasses.replace(
+        listed, terminated=listed.terminated & ~absorbing[listed.next_state]
+    )
+
+    def unless_usual(found: np.ndarray, usual: np.ndarray) -> np.ndarray | None:
+        return None if np.array_equal(found, usual) else found
+
+    return Listing(
+        listed,
+        table.states,
+        table.actions,
+        costs=table.costs,
+        discount=float(table.discount),
+        start_share=float(table.start_share) or None,
+        start=unless_usual(table.start, usual_start(table.terminal)),
+        restart=unless_usual(table.restart, usual_start(table.terminal)),
+        terminal=unless_usual(table.terminal, usual_terminal(listed, table.num_states)),
+        features=table.features,
+    )
 
 
 def _state_columns(table: TabularMDP, listing: Listing) -> dict[str, list[Any]]:

@@ -12,8 +12,7 @@ from cpi_jax._src.app.formats.archives import read_archive
 from cpi_jax._src.app.formats.arrays import array_listing
 from cpi_jax._src.app.formats.files import replacing
 from cpi_jax._src.base.errors import InputError, warn_of_no_effect
-from cpi_jax._src.world.build import Outcomes, labelled_outcomes
-from cpi_jax._src.world.listing import Listing
+from cpi_jax._src.world.build import Listing, Outcomes, labelled_outcomes
 from cpi_jax._src.world.table import tupled
 
 FORMAT, VERSION = "cpi-jax model", 2

@@ -14,8 +14,7 @@ from cpi_jax._src.app.formats.numbers import Column, Numbers
 from cpi_jax._src.app.formats.text import TextFile, cleaned, column_key, trimmed
 from cpi_jax._src.app.formats.transition_header import FEATURE, Header, find_header
 from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.world.build import Outcomes, check_size
-from cpi_jax._src.world.listing import Listing
+from cpi_jax._src.world.build import Listing, Outcomes, check_size
 from cpi_jax._src.world.table import Label
 
 TRUTH = dict.fromkeys("true t yes y 1 1.0 1,0 wahr vrai verdadero".split(), True)  # noqa: SIM905
