@@ -30,7 +30,6 @@ def measured(name, algorithm, seed):
     gain, start_gain = task(name).returns(run.policy) - first_returns(name)
     found = {"gain": gain, "start_gain": start_gain, "steps": int(run.simulator_steps)}
     if run.certificate is not None:
-        found["proved"] = float(run.certificate.gain_at_least)
         found["start_proved"] = float(run.certificate.start_gain_at_least)
         found["learning_steps"] = int(run.state.memory.meter.spent)
     return found
@@ -51,7 +50,7 @@ def references(name):
 
 
 def default(name):
-    for seed in SEEDS:
+    for seed in SEEDS[:3]:
         key = {"task": name, "seed": seed}
         record("default.csv", key, functools.partial(measured, name, cpi_jax.CPI(), seed))
 
@@ -64,10 +63,9 @@ def table():
         best[name] = (task(name).optimum - first_returns(name))[0]
     ours["reference"] = ours["task"].map(best)
     ours["share"] = ours["gain"] / ours["reference"]
-    ours["proved"] /= ours["gain"]
-    ours["start_proved"] /= ours["start_gain"]
+    ours["start_proved"] = (ours["start_proved"] / ours["start_gain"]).fillna(0)
     ours["learning"] = ours["learning_steps"] / BUDGET
-    spread = {name: ["mean", "min"] for name in ("share", "proved", "start_proved")}
+    spread = {name: ["mean", "min"] for name in ("share", "start_proved")}
     means = dict.fromkeys(["gain", "start_gain", "reference", "learning"], "mean")
     return ours.groupby("task", sort=False).agg(means | spread).round(3)
 

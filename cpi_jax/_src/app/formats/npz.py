@@ -12,8 +12,7 @@ from cpi_jax._src.app.formats.archives import read_archive
 from cpi_jax._src.app.formats.arrays import array_listing
 from cpi_jax._src.app.formats.files import replacing
 from cpi_jax._src.base.errors import InputError, warn_of_no_effect
-from cpi_jax._src.world.build import Outcomes, labelled_outcomes
-from cpi_jax._src.world.listing import Listing
+from cpi_jax._src.world.build import Listing, Outcomes, labelled_outcomes
 from cpi_jax._src.world.table import tupled
 
 FORMAT, VERSION = "cpi-jax model", 2
@@ -28,9 +27,7 @@ NAMES = {
 
 
 def write_npz(listing: Listing, path: Path) -> None:
-    # Only tuples as labels need version 2. Without them, the first release can read the file too.
-    version = 1 + any(isinstance(label, tuple) for label in (*listing.states, *listing.actions))
-    record = {"format": FORMAT, "version": version, "costs": listing.costs}
+    record = {"format": FORMAT, "version": VERSION, "costs": listing.costs}
     record |= {"states": list(listing.states), "actions": list(listing.actions)}
     extras = {name: value for name in EXTRAS if (value := getattr(listing, name)) is not None}
     with replacing(path) as file:

@@ -63,9 +63,9 @@ def result_of(inputs: Inputs, run: Run, returns: Returns | None, seed: int, budg
     advice, notes = None, report.warnings + _start_warnings(report, certificate)
     if unchanged:
         report = _without_gain(report)
-        if review is not None:
-            advice = advise(problem, review, result, budget)
-            notes += (NO_SIGNAL,) * bool(review.flat and not review.gain > 0)
+        assert review is not None
+        advice = advise(problem, review, result, budget)
+        notes += (NO_SIGNAL,) * bool(review.flat and not review.gain > 0)
     elif certificate is not None and _contradicts(report, certificate):
         notes += (CONTRADICTION,)
     return dataclasses.replace(
@@ -147,9 +147,9 @@ def certificate_of(terms: Terms, claims: Claims, updates: int | None) -> Certifi
 
 
 def _keeps_first_policy(run: Run) -> bool:
-    if run._review is not None and run.certificate is not None:
-        return not run.certificate.gain_at_least > 0
-    return not run.updates and hasattr(run.state, "record")
+    """Whether the gate proved nothing of what it found."""
+    claims = run.certificate
+    return run._review is not None and claims is not None and not claims.gain_at_least > 0
 
 
 def _update(run: Run, index: int, returns: Returns | None) -> Update:
