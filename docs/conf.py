@@ -15,7 +15,7 @@ autodoc_typehints = "none"
 autodoc_default_options = {"members": True, "inherited-members": "BaseException,int,Enum"}
 napoleon_custom_sections = [("Attributes", "params_style")]
 
-SURFACE = Path(__file__).parents[1] / "tests" / "public_surface.txt"
+SURFACE = Path(__file__).parents[1] / "tests" / "public_names.txt"
 PUBLIC = set(re.findall(r"^(?:\w+\.)+(\w+)", SURFACE.read_text(encoding="utf-8"), re.MULTILINE))
 
 

@@ -5,7 +5,7 @@
 or through the command:
 
     cpi-jax solve experiments/own_simulator.py:workshop \\
-        --init experiments/own_simulator.py:service_when_worn --start-margin 0.5
+        --init experiments/own_simulator.py:service_when_worn
 
 A machine works through a queue of jobs and wears as it does. A worn machine breaks more often.
 Today it is serviced at a fixed level of wear, however long the queue is.
@@ -62,9 +62,8 @@ def service_when_worn(state):
 
 
 def main(budget=2e7):
-    problem = workshop().with_restart("mixed")
-    algorithm = cpi_jax.CPI(start_margin=0.5)
-    result = cpi_jax.solve(problem, algorithm, init=service_when_worn, budget=budget)
+    problem = workshop()
+    result = cpi_jax.solve(problem, init=service_when_worn, budget=budget)
     print(result.certificate)
     print("Gain from the start state: {:.2f} to {:.2f}".format(*result.start_gain_interval))
 

@@ -1,4 +1,4 @@
-"""What `saved/v2` holds. For a new format version: python -m tests.saved_runs tests/saved/v3"""
+"""What `saved/v2` and later hold. For a new format: python -m tests.saved_runs tests/saved/vN"""
 
 import sys
 from pathlib import Path

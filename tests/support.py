@@ -8,6 +8,8 @@ import numpy as np
 
 import cpi_jax
 from cpi_jax._src.app.runs.storage import code_in
+from cpi_jax._src.engine.returns import Draw, Source, sample_returns
+from cpi_jax._src.policies.coerce import as_policy
 from cpi_jax._src.policies.mixture import Mixture
 
 SAVED = Path(__file__).parent / "saved" / "v1"
@@ -65,6 +67,14 @@ def restart_return(table, policy):
     return table.restart_distribution() @ cpi_jax.exact.values(table, policy)
 
 
+def sample(problem, policy, count, length, limit=10**9, averaged=False, key=None):
+    """One block of returns from μ."""
+    key, problem = jax.random.key(0) if key is None else key, problem.frozen()
+    draw = Draw(Source(problem.start_share), key, 0, count, limit, length, averaged)
+    policy = as_policy(problem, policy)
+    return jax.jit(lambda: sample_returns(problem, policy, draw, 4096, 128))()
+
+
 def holds(estimate, truth):
     return bool(np.all((estimate.low <= truth) & (truth <= estimate.high)))
 
@@ -101,7 +111,7 @@ def walk_start(key):
 
 def walk(**changes):
     options = {"step": walk_step, "restart": walk_restart, "start": walk_start}
-    options |= {"num_actions": 2, "reward_range": (-0.05, 1), "discount": 0.9}
+    options |= {"num_actions": 2, "reward_range": (-0.05, 1), "discount": 0.9, "start_share": 0}
     return cpi_jax.Problem(**options | changes)
 
 

@@ -27,10 +27,12 @@ def test_no_claim_is_false_on_simulators_with_full_mixtures_of_networks():
 def test_no_claim_is_false_for_learners_that_collapse_break_or_gamble():
     found = audited("scripted", FAMILIES, 10)
     assert found.false_runs <= 0.05 * found.runs  # The closing test is tight, and can miss.
-    assert min(found.replaced, found.rejected) >= 5
+    assert min(found.updates, found.rejected) >= 5
 
 
-@pytest.mark.parametrize("kind", ["horizon", "horizon-table", "average", "asymptotic"])
+@pytest.mark.parametrize(
+    "kind", ["horizon", "horizon-table", "average", "floored", "from-restarts"]
+)
 def test_no_claim_is_false_under_other_criteria(kind):
     found = audited(kind, FAMILIES, 6)
     assert found.false_runs <= 0.05 * found.runs
@@ -44,12 +46,19 @@ def test_no_claim_is_false_on_environments_or_with_continuous_actions(kind):
     assert found.updates >= 3
 
 
+@pytest.mark.parametrize("kind", ["guarded-table", "guarded"])
+def test_nothing_that_loses_from_the_start_is_returned(kind):
+    found = audited(kind, FAMILIES[:2], 10)
+    assert found.false_runs == 0
+    assert 0 < found.withdrawn < found.runs
+
+
 def test_no_verdict_is_false():
     found = audited("certify", FAMILIES, 8)
     assert found.false_runs == 0
     assert found.updates >= 10
 
 
-@pytest.mark.parametrize("kind", ["table", "scripted", "certify"])
+@pytest.mark.parametrize("kind", ["table", "scripted", "floored", "certify"])
 def test_the_audit_catches_a_broken_bound(kind):
     assert audited(kind, ("tied", "barely worse"), 10, broken=True).false_runs >= 5

@@ -1,4 +1,4 @@
-"""Exact long-run averages, and the warning that a window does not stand for them."""
+"""Exact long-run averages, and what happens where a window does not stand for them."""
 
 import itertools
 
@@ -9,6 +9,7 @@ import pytest
 
 import cpi_jax
 from cpi_jax import exact
+from experiments.audit.unbounded import Offering
 from tests.support import from_dense
 
 
@@ -85,10 +86,8 @@ def test_an_unstable_queue_is_warned_of_and_a_stable_one_is_not():
     problem = queue()
     steady = cpi_jax.evaluate(problem, always(1))
     assert (steady.warnings, steady.start_return) == ((), pytest.approx(8 + 1, abs=0.05))
-    with pytest.warns(UserWarning, match="drifts: the policy's mean cost goes from .* unstable"):
-        found = cpi_jax.certify(problem, always(0), baseline=always(1))
-    assert found.verdict == "better"  # Over the window it is, and in the long run it is not.
-    assert "the gain goes from" in found.warnings[0]
+    with pytest.warns(UserWarning, match="drifts: the policy's mean goes from .* unstable"):
+        cpi_jax.evaluate(problem, always(0))
 
 
 def test_a_range_that_is_left_only_after_the_window_is_warned_of():
@@ -96,10 +95,44 @@ def test_a_range_that_is_left_only_after_the_window_is_warned_of():
         cpi_jax.evaluate(queue(reward_range=(0, 50)), always(0))
 
 
-def test_a_table_whose_window_ends_too_soon_is_warned_of():
+def bearing():
+    """It fails for good after 8,000 hours without service."""
+
+    def step(key, wear, service):
+        wear = jnp.where(service & (wear < 8000), 0, wear + 1)
+        return wear, 2.0 * service + 10.0 * (wear >= 8000) + jax.random.uniform(key), False
+
+    terms = {"average": True, "costs": True, "reward_range": (0, 13)}
+    return cpi_jax.Problem(step=step, restart=lambda key: 0, num_actions=2, **terms)
+
+
+@pytest.mark.parametrize("problem", [queue, bearing])
+def test_a_gain_that_does_not_last_is_not_better_and_its_loss_is_not_worse(problem):
+    for candidate, baseline in itertools.permutations([always(0), always(1)]):
+        with pytest.warns(UserWarning, match="The long run does not bear out the window"):
+            found = cpi_jax.certify(problem(), candidate, baseline=baseline, budget=4e6)
+        assert found.verdict == "undecided"
+        assert found.simulator_steps <= 4e6
+
+
+def test_a_gain_that_lasts_is_better_and_says_how_far_it_looked():
+    sparing = cpi_jax.FunctionPolicy(lambda length, jobs: jobs >= length, 2, jnp.int32(3))
+    found = cpi_jax.certify(queue(), sparing, baseline=always(1), budget=1e6)
+    assert (found.verdict, found.warnings) == ("better", ())
+    assert found.certificate.looked_ahead > 20 * 100
+
+
+def test_solve_does_not_return_a_gain_that_does_not_last():
+    learner = cpi_jax.choosers.Learner(Offering(always(0)))
+    result = cpi_jax.solve(queue(), cpi_jax.CPI(chooser=learner), init=always(1), budget=1e6)
+    assert result.history  # Over the window it does gain.
+    assert (result.policy.probabilities(0)[1], result.certificate.gain_at_least) == (1, 0)
+    assert "did not last" in result.advice
+
+
+def test_a_tables_figures_are_for_the_long_run_and_its_bound_for_the_window():
     table = cpi_jax.catalog.chain(8).with_restart("start").with_average(warm_up=0, window=10)
-    with pytest.warns(UserWarning, match="from the window to the long run"):
-        result = cpi_jax.solve(table, budget=2e6)
+    result = cpi_jax.solve(table, budget=2e6)
     assert result.start_return == pytest.approx(1)
     assert 0.2 < result.certificate.gain_at_least <= 0.3
     assert "% of the" not in str(result)

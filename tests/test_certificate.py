@@ -1,5 +1,7 @@
 """Ways to void a certificate. `experiments/mistakes.py` puts each in, to see its test fail."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,61 +10,80 @@ import pytest
 import cpi_jax
 from cpi_jax import CPI, InputError, estimate, exact
 from cpi_jax._src.base.count import Count
-from cpi_jax._src.certify import optimality, steering
-from cpi_jax._src.certify.ledger import Ledger
-from cpi_jax._src.certify.optimality import conservative_step
 from cpi_jax._src.engine import samples
 from cpi_jax._src.engine.meter import Meter
+from cpi_jax._src.gate import testing
+from cpi_jax._src.methods import optimality
+from cpi_jax._src.methods.optimality import conservative_step
 from cpi_jax._src.policies.coerce import as_policy
 from cpi_jax._src.stats.bounded import Evidence
-from experiments import mistakes
-from experiments.audit.models import model
+from experiments.audit.models import as_simulator, model
 from experiments.audit.proposers import Careless, Scripted, script
-from tests.support import always, holds, mixture, walk
+from tests.support import always, holds, mixture, sample, walk
 
 KEY = jax.random.key(0)
 
 
 @pytest.fixture(scope="module", params=["chooser", "learner"])
 def spied(request):
-    """From one run: each key that a sampler was given, and (δ, samples) at each look at a bound."""
-    keys, looks, split, bounds = [], [], Meter.split, Evidence.bounds
+    """From one run: the key of each sampler, and the δ of each test's bounds."""
+    keys, levels, split, gather, bounds = [], [], Meter.split, testing.gather, Evidence.bounds
 
     def spying_split(meter):
         key, meter = split(meter)
-        jax.debug.callback(lambda words: keys.append(words.tobytes()), jax.random.key_data(key))
+        if not isinstance(meter.limit.low, np.integer) or meter.limit.low:  # A pair shares one.
+            jax.debug.callback(lambda words: keys.append(words.tobytes()), jax.random.key_data(key))
         return key, meter
 
+    def spying_gather(world, policies, source, tally, *rest):
+        found = gather(world, policies, source, tally, *rest)
+        levels.extend([tally.levels] * bool(found[0].episodes))
+        return found
+
     def spying_bounds(evidence, delta):
-        look = jnp.ravel(delta)[0], evidence.count
-        jax.debug.callback(lambda *look: looks.append(tuple(map(float, look))), *look)
+        if np.shape(delta) == (2,):  # On OPT and on 𝔸.
+            jax.debug.callback(lambda x: levels.append(x[:1, None]), delta)
         return bounds(evidence, delta)
 
     table, first = model("random", 0)
     algorithm = CPI(chooser=Careless(), tolerance=1e-3, block_size=512)
     if request.param == "learner":
         chooser = cpi_jax.choosers.Learner(Scripted(script("drifts", table, first, 0)))
-        algorithm = CPI(chooser=chooser, first_order=False, block_size=512)
+        table, algorithm = as_simulator(table), CPI(chooser=chooser, gain_from="restart")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Meter, "split", spying_split)
+        patch.setattr(testing, "gather", spying_gather)
         patch.setattr(Evidence, "bounds", spying_bounds)
-        jax.block_until_ready(cpi_jax.run(table, algorithm, KEY, budget=5e6, init=first))
+        cpi_jax.solve(table, algorithm, budget=2e6, init=first)
         jax.effects_barrier()
-    return keys, looks
+    return keys, levels
 
 
-def test_no_two_blocks_of_a_run_share_a_key(spied):
+def test_no_two_samplers_of_a_run_share_a_key(spied):
     keys, _ = spied
-    assert len(set(keys)) == len(keys) > 50
+    assert len(set(keys)) == len(keys) > 20
 
 
 def test_every_bound_of_a_run_takes_a_share_of_delta_of_its_own(spied):
-    # A proposal's comparison with its likeliest actions cannot pass, and takes no share.
-    deltas, counts = np.array([look for look in spied[1] if look[0] > 2e-30]).T
-    first_looks = np.append(True, (np.diff(counts) < 0) | (np.diff(deltas) != 0))
-    # Only the closing tests from μ and from D have equal shares.
-    assert len(set(deltas[first_looks])) + 1 == first_looks.sum() > 9
-    assert deltas[first_looks].sum() <= 0.9 * 0.05 * (1 + 1e-6)
+    _, levels = spied
+    # A bound on OPT is looked at many times, at one level.
+    levels = [
+        next(same)
+        for _, same in itertools.groupby(levels, lambda x: id(x) if x.size > 1 else x.item())
+    ]
+    claimed = sum(each[0, -1] for each in levels)
+    assert len(levels) > 3
+    assert 0.5 * 0.05 < claimed <= 0.9 * 0.05 * (1 + 1e-6)
+    assert sum(map(np.sum, levels)) - claimed <= 0.05 * 0.05 * (1 + 1e-6)
+
+
+def test_each_block_of_a_test_is_new_and_both_policies_meet_it():
+    gamble = walk(step=lambda key, state, _: (state, jax.random.uniform(key), True))
+    one, two = (
+        cpi_jax.evaluate(gamble, always(1), baseline=always(0), rollouts=n) for n in (4096, 8192)
+    )
+    assert one.start_gain == two.start_gain == 0
+    assert abs(one.start_return - two.start_return) > 1e-5
 
 
 def delayed_choice(choice_at, paid_at):
@@ -91,13 +112,11 @@ def test_the_bound_on_opt_allows_for_what_lies_beyond_a_cut(choice_at, paid_at, 
     monkeypatch.setattr(*cut)
     table = delayed_choice(choice_at, paid_at)
     never = as_policy(table, np.eye(2)[[0] * table.num_states])
-    plan = steering.Plan(0.0, jnp.inf, 0.0, 1e5, jnp.array(True))
+    plan = optimality.Plan(0.0, jnp.inf, 0.0, jnp.float32(1e5), jnp.array(True))
 
     def bound():
-        ledger, wanted = Ledger(Meter.of(KEY, 10**5), 0.05, jnp.int32(0)), jnp.array(True)
-        return optimality.bound_advantages(
-            table, never, never, ledger, plan, block=1024, wanted=wanted
-        )
+        spending = 0.05, jnp.int32(0), Meter.of(KEY, 10**5)
+        return optimality.bound_advantages(table, never, never, plan, *spending, 1024)
 
     assert (
         0.05
@@ -112,9 +131,8 @@ def test_long_episodes_count_as_much_as_short_ones():
     policy = as_policy(table, None)
 
     def block(key):  # The meter can pay for 100 episodes at their full horizon.
-        meter = Meter.of(key, 100 * 500)
-        found, _ = samples.sample_returns(table, [policy], meter, 4096, 500)
-        return found.lower[0].mean(where=found.valid)
+        found = sample(table, policy, 4096, 500, limit=100 * 500, key=key)
+        return found.lower.mean(where=found.valid)
 
     means = jax.lax.map(block, jax.random.split(KEY, 200))
     assert means.mean() == pytest.approx(1 / (1 - 0.9 * 0.99), rel=0.02)
@@ -166,7 +184,7 @@ class AlwaysOne(cpi_jax.choosers.Chooser):
 
 def test_what_compressing_a_full_mixture_loses_counts_against_the_update(monkeypatch):
     # After one half step, making room gives all back, and a second half step only regains it.
-    monkeypatch.setattr("cpi_jax._src.certify.ladder.LARGEST_ALPHA", 0.5)
+    monkeypatch.setattr("cpi_jax._src.gate.selection.LARGEST_ALPHA", 0.5)
     table = cpi_jax.tabular(0, [0, 1], 0, 1.0, [0.0, 1.0], True, discount=0.5).with_features([[1]])
     found = cpi_jax.run(
         table, CPI(chooser=AlwaysOne(), capacity=1), KEY, budget=1e6, init=always(0)
@@ -226,10 +244,3 @@ def test_a_policy_that_is_only_weighed_may_not_take_a_forbidden_action():
     problem = walk(observe=lambda state: state["position"], action_mask=lambda _: [True, False])
     with pytest.raises(InputError, match="not allowed"):
         estimate.policy_advantage(problem, None, [[0, 1]] * 6, KEY)
-
-
-@pytest.mark.parametrize("mistake", mistakes.MISTAKES.values(), ids=mistakes.MISTAKES)
-def test_each_mistake_still_has_its_place_and_its_test(mistake):
-    file, name = mistake.test.partition("[")[0].split("::")
-    assert (mistakes.ROOT / "cpi_jax/_src" / mistake.file).read_text().count(mistake.right) == 1
-    assert f"def {name}(" in (mistakes.ROOT / f"tests/test_{file}").read_text()

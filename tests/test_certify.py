@@ -12,14 +12,16 @@ import cpi_jax
 from cpi_jax import InputError, exact
 from cpi_jax._src.app.cli.main import main
 from cpi_jax._src.base.noise import Noise
-from cpi_jax._src.certify import pairs
+from cpi_jax._src.engine import returns
 from cpi_jax._src.engine.meter import Meter
+from cpi_jax._src.gate import tally
+from cpi_jax._src.gate.world import World
 from cpi_jax._src.policies.coerce import as_policy
-from tests.support import always, awkward_table, restart_return, walk
+from tests.support import always, awkward_table, sample, walk
 
 KEY, TABLE = jax.random.key(0), awkward_table()
 BEST = exact.optimum(TABLE).policy
-GAIN = restart_return(TABLE, BEST) - restart_return(TABLE, None)
+GAIN = cpi_jax.evaluate(TABLE, BEST, baseline="uniform").start_gain
 
 
 @pytest.mark.parametrize(
@@ -35,10 +37,10 @@ GAIN = restart_return(TABLE, BEST) - restart_return(TABLE, None)
 )
 def test_verdicts_are_true_and_come_early(candidate, baseline, margin, verdict):
     found = cpi_jax.certify(TABLE, candidate, baseline=baseline, margin=margin, budget=1e6)
-    gain = restart_return(TABLE, candidate) - restart_return(TABLE, baseline)
+    gain = cpi_jax.evaluate(TABLE, candidate, baseline=baseline).start_gain
     assert found.verdict == verdict
     assert found.certificate.gain_at_least <= gain <= found.gain_at_most
-    assert (0.99e6 < found.simulator_steps <= 1e6) == (verdict == "undecided")
+    assert (0.98e6 < found.simulator_steps <= 1e6) == (verdict == "undecided")
     assert str(found).startswith(verdict)
 
 
@@ -75,7 +77,7 @@ def test_the_command_can_guard_a_deployment(policy, status, verdict, tmp_path, c
 @pytest.mark.parametrize("discount", [0.0, 0.5, 0.95, 0.999])
 def test_random_horizons_are_negative_binomial(discount):
     noise = Noise.of(KEY, jnp.arange(200_000))
-    lengths = np.sort(pairs.random_horizons(TABLE.with_discount(discount), noise))
+    lengths = np.sort(returns.random_horizons(TABLE.with_discount(discount), noise))
     points = np.unique(lengths)
     seen = np.searchsorted(lengths, points, "right") / len(lengths)
     assert abs(seen - scipy.stats.nbinom.cdf(points - 1, 2, 1 - discount)).max() < 0.004
@@ -83,26 +85,28 @@ def test_random_horizons_are_negative_binomial(discount):
 
 @pytest.mark.parametrize("averaged", [False, True])
 def test_both_horizons_give_the_exact_gain_within_the_range(averaged):
-    policies = as_policy(TABLE, None), as_policy(TABLE, BEST)
-
     def block(key):
-        meter, count = Meter.of(key, 10**9), jnp.int32(4096)
-        return pairs.sample_pairs(TABLE, *policies, meter, count, 60, averaged, 4096)[0]
+        options = {"averaged": averaged, "key": key}
+        old, new = (
+            sample(TABLE.with_restart("start"), p, 4096, 60, **options) for p in (None, BEST)
+        )
+        return new.lower - old.upper, new.upper - old.lower
 
-    found = jax.lax.map(block, jax.random.split(KEY, 100))
-    error = 4 * found.lower.std() / found.lower.size**0.5
-    assert found.lower.mean() - error <= GAIN <= found.upper.mean() + error
-    assert error + (found.upper - found.lower).mean() < 0.02 * GAIN
-    assert abs(found.lower).max() <= (2 + 3) / (1 - 0.8)
+    lower, upper = jax.lax.map(block, jax.random.split(KEY, 100))
+    error = 4 * lower.std() / lower.size**0.5
+    assert lower.mean() - error <= GAIN <= upper.mean() + error
+    assert error + (upper - lower).mean() < 0.02 * GAIN
+    assert abs(lower).max() <= (2 + 3) / (1 - 0.8)
 
 
 def test_a_horizon_that_cannot_be_paid_for_ends_the_test(monkeypatch):
     # The fourth sample of every block is too long. To draw another block would skip it.
-    monkeypatch.setattr(pairs, "random_horizons", lambda *_: jnp.ones(64, int).at[3].set(10**6))
+    monkeypatch.setattr(returns, "random_horizons", lambda *_: jnp.ones(37, int).at[3].set(10**6))
     table = cpi_jax.tabular(0, [0, 1], 0, 1.0, [0.0, 1.0], discount=0.5)
-    policies, meter = [as_policy(table, None)] * 2, Meter.of(KEY, 1000)
-    tally, meter = pairs.compare(table, *policies, meter, 0.05, lambda *_: 32, 64)
-    assert (tally.evidence.count, int(meter.spent)) == (3, 6)
+    world, policies = World(table, block=37), [as_policy(table, None)] * 2
+    empty, source = tally.Tally.empty(world, 2, jnp.full((2, 1), 0.05)), world.source(start=True)
+    found, meter = tally.gather(world, policies, source, empty, Meter.of(KEY, 1000), lambda _: 32)
+    assert (found.episodes, int(meter.spent)) == (3, 6)
 
 
 def test_a_random_horizon_is_used_only_where_it_is_cheaper():

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from cpi_jax import TabularMDP
-from cpi_jax._src.app.cli import terminal
 from cpi_jax._src.app.cli.main import main
 from cpi_jax._src.app.names.models import named_model
 
@@ -95,7 +94,7 @@ def test_an_interrupted_solve_resumes_and_ends_as_an_undisturbed_one(cli, monkey
         if len(rounds) == 1:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(terminal, "_log", lambda template: interrupt)
+    monkeypatch.setattr("cpi_jax._src.app.runs.progress._log", lambda template: interrupt)
     assert cli(f"{line} --out run")["stop_reason"] == "interrupted"
     assert "another seed" in cli(f"{line} --out run --seed 1", status=2)
     assert "model or first policy" in cli(f"{line} --out run --start 3", status=2)

@@ -129,7 +129,7 @@ class Fixed(cpi_jax.choosers.Chooser):
 
 @pytest.mark.slow
 def test_the_papers_step_is_taken_when_no_candidate_passes(monkeypatch):
-    monkeypatch.setattr("cpi_jax._src.certify.ladder.SMALLEST_ALPHA", 2.0)  # An empty ladder.
+    monkeypatch.setattr("cpi_jax._src.gate.schedule.Doubling.TESTING", 0)
     table = cpi_jax.tabular(0, [0, 1], 0, 1.0, [0.0, 1.0], discount=0.5)
     algorithm = CPI(epsilon=0.05, chooser=Fixed(jnp.array([[0.0, 1.0]])), max_updates=3)
     found = cpi_jax.run(table, algorithm, jax.random.key(0), budget=1e7)

@@ -183,20 +183,20 @@ def test_an_average_cost_with_no_range_is_improved_and_never_called_certified(tm
     cpi_jax.save(result, tmp_path)
     record = cpi_jax.load(tmp_path).to_dict()
     assert record == result.to_dict()
-    assert record["evidence"] == record["certificate"]["evidence"] == "asymptotic"
+    assert record["evidence"] == record["certificate"]["evidence"] == "floored"
     assert 0 < record["certificate"]["unseen_share"] < 0.01
     assert record["certificate"]["first_order_gain_at_most"] is None
     legends = [f.axes[0].get_legend() for f in cpi_jax.plot(tmp_path).values()]
     words = str(result) + " ".join(t.get_text() for each in legends if each for t in each.texts)
     assert not any(word in words.lower() for word in ("certif", "proved", "guaranteed"))
-    assert all(word in words for word in ("asymptotic bound", "cost per step", "warm-up of 10"))
+    assert all(word in words for word in ("floored bound", "cost per step", "warm-up of 10"))
 
 
 def test_a_checkpoint_of_another_criterion_is_refused(tmp_path):
     table, kept = last_chance_table(), {"budget": 2e6, "checkpoint": tmp_path / "checkpoint.npz"}
     cpi_jax.solve(table.with_horizon(3), **kept)
-    with pytest.raises(InputError, match="with another asymptotic"):
-        cpi_jax.solve(table.with_horizon(3).with_asymptotic_evidence(), **kept)
+    with pytest.raises(InputError, match="with another floored"):
+        cpi_jax.solve(table.with_horizon(3).with_floored_evidence(), **kept)
 
 
 @pytest.mark.parametrize(
@@ -246,13 +246,13 @@ DISCOUNTED_ONLY = [
         (TABLE.with_horizon(5), [*DISCOUNTED_ONLY, CPI(chooser=choosers.Regression())]),
         (TABLE.with_average(), DISCOUNTED_ONLY[:3] + DISCOUNTED_ONLY[4:]),
         (
-            walk_table().with_asymptotic_evidence(),
+            walk_table().with_floored_evidence(),
             [*DISCOUNTED_ONLY[:3], methods.PaperCPI(exact=True)],
         ),
     ],
 )
 def test_what_does_not_apply_is_refused_before_any_compiling(table, refused, monkeypatch):
-    monkeypatch.setattr("cpi_jax._src.app.runs.solve.programs", None)
+    monkeypatch.setattr("cpi_jax._src.app.runs.solve.begun", None)
     for algorithm in refused:
         with pytest.raises(InputError, match="does not apply to"):
             cpi_jax.solve(table, algorithm)
@@ -272,9 +272,9 @@ def test_the_command_takes_each_criterion(capsys, tmp_path):
         capsys, f"solve {chain} --discount 1 --horizon 5 --budget 1e6 --out {tmp_path}"
     )
     assert (found["start_return"], found["horizon"]) == (pytest.approx(2), 5)
-    test = f"certify {chain} --horizon 5 --policy {tmp_path} --baseline uniform --asymptotic"
+    test = f"certify {chain} --horizon 5 --policy {tmp_path} --baseline uniform --floored"
     status, found = command(capsys, test)
-    assert (status, found["certificate"]["evidence"]) == (0, "asymptotic")
+    assert (status, found["certificate"]["evidence"]) == (0, "floored")
     _, found = command(capsys, "solve two-state --average --method exact")
     assert found["values"] == pytest.approx([2, 2])
     for flags in (

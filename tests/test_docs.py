@@ -54,7 +54,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
         elif language == "python":
             importlib.invalidate_caches()
             exec(compile(text, page.name, "exec"), names := {"__name__": __name__})
-            assert "result" not in names or names["result"].restart_gain > 0
+            assert "result" not in names or names["result"].start_gain > 0
         elif language == "sh":
             for line in re.findall(r"^cpi-jax .*", text, re.MULTILINE):
                 run_command(line)

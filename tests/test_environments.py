@@ -228,11 +228,6 @@ def test_a_restart_is_examined_as_reset_is():
     assert not from_gymnasium(Walk, restart=anywhere, **TERMS).findings.self_contained
 
 
-def test_a_budget_too_small_for_asymptotic_evidence_is_remarked_at_the_start():
-    with pytest.warns(UserWarning, match="pairs of episodes"):
-        cpi_jax.certify(from_gymnasium(Walk, horizon=50), right, baseline="uniform", budget=2000)
-
-
 def test_worker_processes_give_the_same_steps(monkeypatch):
     recipe, slots = from_gymnasium("CartPole-v1").pool.recipe, np.arange(16)
     for name, value in {"PATIENCE": 1e-9, "SLOW_BATCH": 0, "cores": lambda: 2}.items():

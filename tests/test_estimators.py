@@ -6,11 +6,8 @@ import pytest
 import cpi_jax
 from cpi_jax import estimate, exact
 from cpi_jax._src.engine import episodes
-from cpi_jax._src.engine.meter import Meter
-from cpi_jax._src.engine.samples import sample_returns
-from cpi_jax._src.policies.coerce import as_policy
-from cpi_jax._src.policies.policy import Blend
-from tests.support import awkward_table, holds, walk, walk_table
+from cpi_jax._src.policies.function import UniformPolicy
+from tests.support import awkward_table, holds, mixture, sample, walk, walk_table
 
 KEY, TABLE = jax.random.key(0), awkward_table()
 TRUTH, BEST = exact.analyse(TABLE), exact.optimum(TABLE).policy
@@ -87,43 +84,35 @@ def test_a_return_at_the_end_of_its_range_is_inside_its_interval(discount):
 def test_intervals_allow_for_the_resolution_of_a_wide_restart_distribution():
     states = np.arange(600_000)
     table = cpi_jax.tabular(states, 0, 0, 1.0, states % 2, True, discount=0.9)
-    block, _ = sample(table, [None], 100, 5)
-    assert (block.upper - block.lower)[0, :100].min() > 2 * table.restarts.error > 1e-5
-
-
-def sample(table, policies, count, horizon, limit=10**9):
-    policies = [as_policy(table, policy) for policy in policies]
-    meter = Meter.of(KEY, limit)
-    return jax.jit(lambda: sample_returns(table, policies, meter, count, horizon))()
+    block = sample(table, None, 100, 5)
+    assert (block.upper - block.lower)[:100].min() > 2 * table.restarts.error > 1e-5
 
 
 def test_a_cut_tail_is_bracketed_even_if_its_range_excludes_zero():
     table = cpi_jax.tabular(0, [0, 1], 0, 1.0, [5.0, 6.0], discount=0.9)
-    block, meter = sample(table, [[[0, 1]]], 1, 3)
-    assert block.lower[0, 0] == pytest.approx(60 - 10 * 0.9**3, abs=1e-3)
-    assert block.upper[0, 0] == pytest.approx(60, abs=1e-3)
-    assert int(meter.spent) == 3
+    block = sample(table, [[0, 1]], 1, 3)
+    assert block.lower[0] == pytest.approx(60 - 10 * 0.9**3, abs=1e-3)
+    assert block.upper[0] == pytest.approx(60, abs=1e-3)
+    assert block.steps == 3
 
 
 def test_only_live_steps_are_charged_and_the_limit_is_hard():
     table = cpi_jax.tabular([0, 1], 0, [1, 2], 1.0, 1.0, discount=0.9, restart=[1, 0, 0])
-    block, meter = sample(table, [None], 100, 10, limit=255)
-    assert (block.valid.sum(), int(meter.spent)) == (25, 50)
+    block = sample(table, None, 100, 10, limit=255)
+    assert (block.valid.sum(), block.steps) == (25, 50)
 
 
 def test_results_do_not_depend_on_the_chunk_size(monkeypatch):
-    usual = sample(TABLE, [None, BEST], 3000, 40)
+    usual = sample(TABLE, BEST, 3000, 40)
     monkeypatch.setattr(episodes, "_chunk_size", lambda *_: 37)
-    jax.tree.map(np.testing.assert_array_equal, usual[0], sample(TABLE, [None, BEST], 3000, 40)[0])
+    jax.tree.map(np.testing.assert_array_equal, usual, sample(TABLE, BEST, 3000, 40))
 
 
-def test_a_blend_differs_from_its_base_only_on_the_coin():
-    table = cpi_jax.tabular(0, np.arange(4), 0, 1.0, np.arange(4.0), True, discount=0.9)
-    base = as_policy(table, None)
-    blend = Blend(base, as_policy(table, [[1, 0, 0, 0]]), jnp.float32(1 / 16))
-    meter = Meter.of(KEY, 10**6)
-    block, _ = sample_returns(table, [base, blend], meter, 4096, 5)
-    assert (block.lower[0] != block.lower[1]).mean() == pytest.approx(3 / 64, abs=0.01)
+def test_on_one_draw_a_small_step_changes_few_episodes():
+    simulator = walk(step=lambda key, state, action: (state, action / 3, True), num_actions=4)
+    pair = (mixture(UniformPolicy(4), [(0, alpha)]) for alpha in (0, 1 / 16))
+    old, new = (sample(simulator, each, 4096, 5).value for each in pair)
+    assert (old != new).mean() == pytest.approx(3 / 64, abs=0.01)
 
 
 def test_estimators_work_under_vmap_and_flag_faults_there():

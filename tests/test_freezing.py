@@ -19,7 +19,7 @@ from cpi_jax._src.app.runs.checkpoint import Checkpoint
 from cpi_jax._src.base.freeze import freeze
 from cpi_jax._src.methods.driver import inputs_of
 from cpi_jax._src.policies.coerce import as_policy
-from tests.support import always, mostly_left, walk, walk_restart, walk_step
+from tests.support import mostly_left, walk, walk_restart, walk_step
 
 KEY = jax.random.key(0)
 GENERATOR = np.random.default_rng(0)
@@ -127,15 +127,6 @@ def test_every_other_function_that_a_number_rests_on_is_checked():
     ]:
         with pytest.raises(InputError, match=f"`{name}` draws from"):
             call()
-
-
-def test_an_impure_chooser_voids_nothing_and_gets_a_warning():
-    class Moody(cpi_jax.choosers.Chooser):
-        def choose(self, problem, policy, memory, meter, effort):
-            return always(GENERATOR.integers(2)), memory, meter
-
-    with pytest.warns(UserWarning, match=r"Moody\.choose` draws from"):
-        inputs_of(walk(), cpi_jax.CPI(chooser=Moody()), None, 1e5)
 
 
 def test_code_whose_globals_have_changed_is_compiled_again():

@@ -9,16 +9,9 @@ import pytest
 
 import cpi_jax
 from cpi_jax import CPI, InputError, Stop, exact, methods
-from cpi_jax._src.certify.ladder import Bar, Ladder
-from cpi_jax._src.certify.ledger import Ledger
-from cpi_jax._src.certify.steering import Aim
-from cpi_jax._src.certify.trials import Stage, Verdict
-from cpi_jax._src.engine.meter import Meter
-from cpi_jax._src.policies.table import TablePolicy
-from cpi_jax._src.world.faults import Fault
 from cpi_jax.choosers import Learner
 from experiments.audit.proposers import STAGES, Place
-from tests.support import always, on_walk_table, restart_return, walk, walk_table
+from tests.support import always, on_walk_table, walk, walk_table
 
 TABLE = walk_table().with_distributions(restart=[1, 1, 1, 1, 1, 0])
 PROBLEM = walk(observe=lambda state: state["position"])
@@ -64,24 +57,35 @@ def true_gains(policy, first=0.5):
 
 
 @pytest.mark.slow
-def test_the_closing_test_proves_most_of_the_gain_from_both_distributions():
+def test_the_closing_test_proves_most_of_the_gain_from_the_start():
     result = solve(0.8, 0.85, 0.9, 0.93, 0.95, 0.97, 0.99, 1.0)
     certificate, (gain, start_gain) = result.certificate, true_gains(result.policy)
     assert (rows(result.policy)[:, 1] == 1).all()
-    assert result.simulator_steps <= 2e6
-    assert 0.85 * gain < result.history[0].gain_at_least <= certificate.gain_at_least <= gain
-    assert 0.85 * start_gain < certificate.start_gain_at_least <= start_gain
-    # The challenger was compared with the first policy directly, so that is the only step listed.
-    assert (len(result.history), certificate.updates) == (1, 1)
-    assert result.restart_gain_interval[0] == certificate.gain_at_least
-    assert result.start_gain_interval[0] == certificate.start_gain_at_least
+    assert result.simulator_steps + result.evaluation_steps <= 2e6
+    assert certificate.gain_from == "start"
+    assert (
+        0.9 * start_gain
+        < certificate.gain_at_least
+        == certificate.start_gain_at_least
+        <= start_gain
+    )
+    assert result.start_gain_interval[0] == certificate.gain_at_least
+    assert result.restart_gain_interval[0] < gain < result.restart_gain_interval[1]
+
+    # The history keeps every policy that was accepted, each with a bound that was true of it.
+    bounds = [update.gain_at_least for update in result.history]
+    assert len(bounds) == certificate.updates > 2
+    assert bounds == sorted(bounds)
+    assert {(update.over, update.gain_from) for update in result.history} == {("first", "start")}
+    assert 0 < bounds[0] <= true_gains(going_right(0.85))[1]
+    assert result.curve["alpha"].count() == len(bounds)
 
     text = " ".join(str(result).split())
-    before = float(text.split("from restarts")[1].split()[0])
-    assert before == pytest.approx(restart_return(TABLE, None), abs=0.01)
+    before = float(text.split("from starts")[1].split()[0])
+    assert before == pytest.approx(exact.values(TABLE, None)[0], abs=0.01)
     assert "% of the estimated gain" in text
     assert "first-order" not in text
-    assert certificate.first_order_gain_at_most >= 10.5 / 0.1
+    assert certificate.first_order_gain_at_most is None
     assert result.to_dict()["certificate"]["evidence"] == "finite-sample"
 
 
@@ -89,7 +93,7 @@ def test_the_closing_test_proves_most_of_the_gain_from_both_distributions():
 def test_a_learner_that_fails_never_costs_what_it_had_found(fate):
     result = solve(0.9, 0.9, fate)
     assert (rows(result.policy)[:5, 1] >= np.float32(0.9)).all()
-    assert 0.8 < result.certificate.gain_at_least / true_gains(result.policy)[0] <= 1
+    assert 0.8 < result.certificate.gain_at_least / true_gains(result.policy)[1] <= 1
 
 
 @pytest.mark.slow
@@ -98,7 +102,7 @@ def test_a_proposal_that_breaks_only_beyond_the_restarts_is_rejected_in_its_test
     chooser = Learner(Script(np.float32([[1, 1, 1, np.nan, 1, 1]] * STAGES)))
     result = cpi_jax.solve(walk(**options), CPI(chooser=chooser), budget=1e6)
     assert not result.history
-    assert "rejected for NaN or an action that is not allowed: 8" in result.advice
+    assert "The learner failed. Proposals rejected for NaN" in result.advice
 
 
 class Reckless(cpi_jax.choosers.Chooser):
@@ -132,14 +136,12 @@ def test_a_fault_of_the_first_policy_still_voids_the_run():
 
 
 @pytest.mark.slow
-def test_when_nothing_is_accepted_the_report_says_what_it_would_take():
+def test_when_nothing_is_accepted_the_report_says_why():
     result = solve(1.0, first=0.998, budget=3e5)
     assert (result.history, result.restart_gain, result.restart_gain_interval) == ((), 0, (0, 0))
     assert result.certificate.start_gain_at_least == 0
-    needed = float(result.advice.split("would need about ")[1].split()[0])
     assert result.advice in " ".join(str(result).split())
-    assert solve(1.0, first=0.998, budget=round(20 * needed)).history
-    assert "no number of steps" in solve(0.2, first=0.9).advice
+    assert "failed to match the first policy" in solve(0.2, first=0.9).advice
 
 
 def test_an_interrupted_learner_keeps_a_certified_policy_and_resumes(tmp_path):
@@ -150,16 +152,18 @@ def test_an_interrupted_learner_keeps_a_certified_policy_and_resumes(tmp_path):
     shares, kept = (0.9, 0.95, 1.0), tmp_path / "kept.npz"
     cut = solve(*shares, checkpoint=kept, progress=interrupt)
     assert cut.stop_reason == "interrupted"
-    assert 0 < cut.certificate.gain_at_least <= true_gains(cut.policy)[0]
+    assert 0 < cut.certificate.gain_at_least <= true_gains(cut.policy)[1]
     assert solve(*shares, checkpoint=kept).to_dict() == solve(*shares).to_dict()
 
 
 @pytest.mark.slow
-def test_a_challenger_must_keep_the_start_margin():
+def test_a_learners_candidate_must_keep_the_start_margin():
     # Action 1 gains 1 in state 1, and loses 1 in the start state 0. Restarts are mostly in 1.
     options = {"discount": 0.5, "start": [1, 0], "restart": [1, 9]}
     table = cpi_jax.tabular([0, 0, 1, 1], [0, 1, 0, 1], 0, 1.0, [1, 0, 0, 1], True, **options)
-    algorithm = CPI(chooser=Learner(Script(jnp.ones(STAGES))), start_margin=0.3)
+    algorithm = CPI(
+        chooser=Learner(Script(jnp.ones(STAGES))), start_margin=0.3, gain_from="restart"
+    )
     found = cpi_jax.run(table, algorithm, jax.random.key(0), budget=1e6, init=[[1, 0]] * 2)
     loss = 1 - exact.values(table, found.policy)[0]
     assert 0 <= loss <= -found.certificate.start_gain_at_least < 0.3
@@ -167,16 +171,18 @@ def test_a_challenger_must_keep_the_start_margin():
 
 
 @pytest.mark.slow
-def test_a_sweeps_curve_follows_the_history_when_it_is_replaced(tmp_path):
+def test_a_sweeps_curve_shows_every_policy_that_was_accepted(tmp_path):
     shares = np.float32([[share] * 6 for share in np.linspace(0.8, 1, STAGES)])
     spec = {"model": {"walk": PROBLEM}, "restart": "uniform", "budget": 2e6}
     sweep = cpi_jax.sweep(
         spec | {"methods": {"cpi": {"chooser": Learner(Script(shares))}}}, tmp_path
     )
     (row,), curve = sweep.results.itertuples(), sweep.curves
-    assert curve["update"].tolist() == [0, 1]
+    assert len(curve) == 1 + row.updates > 3
+    assert curve["simulator_steps"][1] < 0.2 * 2e6
     assert curve["gain"][1] == pytest.approx(np.diff(curve["restart_return"])[0], abs=1e-5)
-    assert curve["gain"][1] == pytest.approx(true_gains(going_right(1))[0], abs=0.1)
+    assert curve["gain"].sum() == pytest.approx(true_gains(going_right(1))[0], abs=0.1)
+    assert row.simulator_steps + row.evaluation_steps <= 2e6
     assert 0 < row.start_gain_at_least <= true_gains(going_right(1))[1]
 
 
@@ -189,7 +195,7 @@ def test_the_default_starts_from_a_rule_and_is_saved(tmp_path):
     result = cpi_jax.solve(walk(), init=rule, budget=3e5)
     assert (on_walk_table(result.policy)[:5, 1] == 1).all()  # Greedy, and optimal.
     first = np.eye(2)[[1, 1, 0, 1, 1, 1]]
-    gain = restart_return(TABLE, on_walk_table(result.policy)) - restart_return(TABLE, first)
+    gain = (exact.values(TABLE, on_walk_table(result.policy)) - exact.values(TABLE, first))[0]
     assert 0.7 * gain < result.certificate.gain_at_least <= gain
     cpi_jax.save(result, tmp_path)
     loaded = cpi_jax.load(tmp_path)
@@ -241,16 +247,3 @@ def test_a_certified_method_can_be_written_from_public_names():
     result = found(1.0)
     assert 0.9 < result.certificate.gain_at_least / true_gains(result.policy)[0] <= 1
     assert not found(np.nan).history
-
-
-@pytest.mark.parametrize(("faults", "faulty"), [(0, False), (Fault.ACTION.value, False), (0, True)])
-def test_a_proposal_that_breaks_beside_its_likeliest_actions_is_rejected(faults, faulty):
-    old, new = (TablePolicy(jnp.array([[p, 1 - p]])) for p in (0.5, 0.1))
-    ladder = Ladder(Bar(old, jnp.float32(0), old, None), old, new, Aim.of(1e3), 1e3, jnp.float32(9))
-    search = ladder.first(jnp.array(True), Verdict.untested(PROBLEM))
-    search = search._replace(stage=jnp.int32(Stage.SHARPENING))
-    ledger = Ledger(Meter.of(jax.random.key(0), 100).charged(0, faults), 0.05, jnp.int32(0))
-    verdict = Verdict.untested(PROBLEM)._replace(faulty=jnp.array(faulty))
-    search, trial, ledger = ladder.follow(search, verdict, ledger)
-    assert search.verdict.faulty == (trial.stage == Stage.DONE) == bool(faults or faulty)
-    assert ledger.meter.faults == 0

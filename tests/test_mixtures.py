@@ -23,7 +23,7 @@ def test_the_component_is_drawn_at_every_step_and_every_level():
 
 def test_a_full_mixture_merges_its_most_alike_members():
     policy = mixture(UniformPolicy(3), [(0, 0.5), (1, 0.125), (0, 0.25)])
-    compressed = policy.making_room(catalog.garnet(actions=3).restart_views(KEY, 8))
+    compressed = policy.compressed(catalog.garnet(actions=3).restart_views(KEY, 8))
     assert (policy.size, compressed.size) == (3, 2)
     np.testing.assert_allclose(compressed.probabilities(0), policy.probabilities(0), atol=1e-7)
 

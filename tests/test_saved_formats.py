@@ -8,7 +8,8 @@ import pytest
 
 import cpi_jax
 from cpi_jax import InputError, methods
-from tests import saved_runs
+from cpi_jax._src.methods import driver
+from tests import saved_runs, unfinished
 from tests.support import (
     SAVED,
     awkward_table,
@@ -19,7 +20,7 @@ from tests.support import (
     walk_table,
 )
 
-SECOND = SAVED.with_name("v2")
+SECOND, THIRD = SAVED.with_name("v2"), SAVED.with_name("v3")
 CHAIN = cpi_jax.catalog.chain(10, discount=0.9)
 LEFT = [[0.7, 0.3]] * 6
 SPEC = {
@@ -36,14 +37,22 @@ def copy(tmp_path):
     return shutil.copytree(SAVED, tmp_path / "copy")
 
 
+def assert_holds_all_of(result, written):
+    read, certificate = result.to_dict(), written.pop("certificate")
+    certificate["statement"] = str(result.certificate)  # Its wording is not stored data.
+    if not certificate.pop("first_order_sampled", True):  # That number followed from the range.
+        certificate["first_order_gain_at_most"] = None
+    for old, new in zip(written.pop("history"), read["history"], strict=True):
+        assert old.items() <= new.items()
+    assert written.items() <= read.items()
+    assert certificate.items() <= read["certificate"].items()
+
+
 @pytest.mark.parametrize("name", ["table", "simulator"])
 def test_a_run_opens_whole(name):
     written = json.loads((SAVED / name / "run.json").read_text())["result"]
     result = load_saved(name)
-    read, certificate = result.to_dict(), written.pop("certificate")
-    certificate["statement"] = str(result.certificate)  # Its wording is not stored data.
-    assert written.items() <= read.items()
-    assert certificate.items() <= read["certificate"].items()
+    assert_holds_all_of(result, written)
     assert len(result.history) == result.certificate.updates > 0
     assert set(cpi_jax.plot(SAVED / name)) == {"returns", "step_sizes", "gains", "occupancy"}
 
@@ -120,7 +129,7 @@ def test_every_kind_of_checkpoint_resumes(copy, name):
     with np.load(copy / "checkpoints" / f"{name}.npz") as saved:
         returns = json.loads(str(saved["record"]))["returns"]
     history = resume_kind(name, copy).history
-    assert [update.restart_return for update in history[:2]] == returns
+    assert [update.restart_return for update in history[:2]] == pytest.approx(returns)
     assert len(history) == 4
 
 
@@ -135,14 +144,14 @@ def test_a_simulators_checkpoint_resumes_with_its_chooser_and_its_spent_delta(co
         bounds, gain = saved["state.bounds"], saved["history.gain_at_least"][0]
     resume_kind("cpi", copy, progress=interrupt)
     with np.load(path) as saved:  # It is now in the present format.
-        assert saved["state.record.bounds"] > bounds > 0
-        assert saved["state.record.proved.start_gain"] == -np.inf
+        assert saved["delta_shares"] >= bounds > 0
+        assert saved["start_gain_at_least"] == -np.inf
     result = resume_kind("cpi", copy)
     assert result.settings["algorithm"]["chooser"]["type"] == "PolicySearch"
     assert result.history[0].gain_at_least == gain
     values = [cpi_jax.exact.values(walk_table(), p) for p in (on_walk_table(result.policy), LEFT)]
     assert gain < result.certificate.gain_at_least <= (values[0] - values[1])[:5].mean()
-    assert result.certificate.first_order_sampled
+    assert result.certificate.first_order_gain_at_most
 
 
 @pytest.mark.parametrize(
@@ -167,19 +176,17 @@ def test_a_simulators_sweep_is_extended_with_the_chooser_that_it_began_with(copy
     assert after.results[:1][before.columns].equals(before)
     added = after.load(after.results["run_id"][1], code={"policy": mostly_left})
     assert added.settings["algorithm"]["chooser"]["type"] == "PolicySearch"
-    assert after.manifest["begun_in"] == 1
+    assert after.manifest["defaults"]["chooser"] == "policy-search"
 
 
+@pytest.mark.parametrize("folder", [SECOND, THIRD], ids=lambda folder: folder.name)
 @pytest.mark.parametrize("name", saved_runs.RUNS)
-def test_a_run_of_version_2_opens_whole_and_acts_as_it_did(name):
+def test_a_later_run_opens_whole_and_acts_as_it_did(name, folder):
     _, rule, ask = saved_runs.RUNS[name]
-    result = cpi_jax.load(SECOND / name, code=rule and {"policy": rule})
-    written, read = json.loads((SECOND / name / "run.json").read_text())["result"], result.to_dict()
-    certificate = written.pop("certificate") | {"statement": str(result.certificate)}
-    assert written.items() <= read.items()
-    assert certificate.items() <= read["certificate"].items()
+    result = cpi_jax.load(folder / name, code=rule and {"policy": rule})
+    assert_holds_all_of(result, json.loads((folder / name / "run.json").read_text())["result"])
     assert result.certificate.gain_at_least > 0
-    answers = np.loadtxt(SECOND / f"{name}.txt", ndmin=2)
+    answers = np.loadtxt(folder / f"{name}.txt", ndmin=2)
     np.testing.assert_allclose(ask(result.policy), answers, atol=1e-5)
 
 
@@ -192,7 +199,74 @@ def test_a_checkpoint_of_version_2_resumes(tmp_path):
     result = saved_runs.checkpointed(tmp_path, progress=lambda steps, *_: spent.append(steps))
     assert spent[0] > 1.5e5
     values = [cpi_jax.exact.values(walk_table(), p) for p in (on_walk_table(result.policy), LEFT)]
-    assert 0 < result.certificate.gain_at_least <= (values[0] - values[1])[:5].mean()
+    assert 0 < result.certificate.gain_at_least <= (values[0] - values[1])[0]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*written under other versions")
+@pytest.mark.parametrize("folder", [SECOND, THIRD], ids=lambda folder: folder.name)
+@pytest.mark.parametrize("name", unfinished.RUNS)
+def test_an_unfinished_run_keeps_its_policy_steps_delta_and_learner(name, folder, tmp_path):
+    shutil.copy(path := folder / "unfinished" / f"{name}.npz", tmp_path)
+    with pytest.MonkeyPatch.context() as patch:  # It is opened and written again, with no round.
+        patch.setattr(driver, "advance", interrupt)
+        unfinished.solve(name, tmp_path)
+    places = {"state.meter.spent": "steps", "state.record.bounds": "delta_shares"}
+    places |= {"state.policy": "policy", "state.memory": "learner"}
+    with np.load(path) as old, np.load(tmp_path / path.name) as new:
+        names = {each: each for each in old if each != "record"}
+        if folder == SECOND:
+            places = places if name != "ppo" else {"state.actor": "learner.actor"}
+            names = {
+                n: n.replace(a, b, 1) for n in old for a, b in places.items() if n.startswith(a)
+            }
+        assert len(names) > 5
+        for was, now in names.items():
+            np.testing.assert_array_equal(old[was], new[now], was)
+        steps, updates = int(new["steps.low"]), int(new["updates"])
+
+    spent = []
+    result = unfinished.solve(name, tmp_path, progress=lambda steps, *_: spent.append(steps))
+    assert (
+        steps
+        < spent[0]
+        <= result.simulator_steps + result.evaluation_steps
+        <= unfinished.RUNS[name][-1]
+    )
+    assert len(result.history) >= updates
+    assert name == "ppo" or 0 < result.certificate.gain_at_least <= 1.1 * getattr(
+        result, f"{result.certificate.gain_from}_gain"
+    )
+
+
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*written under other versions")
+def test_an_old_checkpoint_keeps_the_restarts_that_were_then_the_default(tmp_path):
+    shutil.copy(SECOND / "unfinished" / "simulator.npz", tmp_path / "kept.npz")
+    options = {"init": mostly_left, "budget": 6e5, "checkpoint": tmp_path / "kept.npz"}
+    for _ in range(2):
+        result = cpi_jax.solve(walk(start_share=0.25), **options, progress=interrupt)
+        assert result.settings["start_share"] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:This sweep was begun with other versions")
+@pytest.mark.parametrize(
+    ("folder", "source"), [(SECOND, "restart"), (THIRD, "start")], ids=["v2", "v3"]
+)
+def test_an_unfinished_sweep_goes_on_as_it_began(folder, source, tmp_path):
+    before = cpi_jax.Sweep(
+        shutil.copytree(folder / "unfinished" / "sweep", tmp_path / "sweep")
+    ).results
+    after = unfinished.sweep(tmp_path).results
+    assert (len(before), len(after)) == (1, 3)
+    assert after[:1][before.columns].equals(before)
+    assert after["gain_from"][1:].tolist() == [source] * 2
+    assert (after["gain_at_least"] > 0).all()
 
 
 @pytest.mark.filterwarnings("ignore:This sweep was begun with other versions")
@@ -226,7 +300,7 @@ OPENERS = {
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        (lambda text: json.dumps(json.loads(text) | {"version": 3}), "Upgrade"),
+        (lambda text: json.dumps(json.loads(text) | {"version": 4}), "Upgrade"),
         (lambda text: text[:-9], "damaged"),
     ],
     ids=["newer", "damaged"],

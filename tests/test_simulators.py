@@ -121,8 +121,8 @@ def test_an_unknown_gymnax_environment_is_refused():
         cpi_jax.from_gymnax("Nothing-v0", discount=0.9)
 
 
-def test_a_gymnax_environment_without_a_known_range_has_asymptotic_evidence():
+def test_a_gymnax_environment_without_a_known_range_has_floored_evidence():
     pytest.importorskip("gymnax")
     found = cpi_jax.evaluate(cpi_jax.from_gymnax("Catch-bsuite", discount=1), "uniform", horizon=20)
-    assert (found.evidence, found.cut_share) == ("asymptotic", 0)
+    assert (found.evidence, found.cut_share) == ("floored", 0)
     assert found.start_return == pytest.approx(2 / 5 - 1, abs=0.03)  # It catches one ball in five.

@@ -1,6 +1,7 @@
 """Audits the certificate against exact values: python -m experiments.audit [KIND ...]
 
-A run is false if an update lost, a gain from μ or D was overstated, the first-order gain was
+A run is false if an update lost, a gain from μ or D was overstated, it returned a policy that loses
+from D, the first-order gain was
 understated, it converged above its tolerance, or a verdict was wrong. Each kind is also run with
 the confidence bound replaced by the sample mean, which the audit must catch.
 """
@@ -11,7 +12,8 @@ from experiments.audit.models import FAMILIES
 from experiments.audit.runs import Findings, auditor, total
 
 RUNS = {"table": 1000, "mixture": 300, "scripted": 1000, "ppo": 200, "certify": 1000}
-RUNS |= dict.fromkeys(["horizon", "horizon-table", "average", "asymptotic"], 500)
+RUNS |= dict.fromkeys(["horizon", "horizon-table", "average", "floored"], 500)
+RUNS |= dict.fromkeys(["from-restarts", "guarded-table", "guarded"], 300)
 RUNS |= dict.fromkeys(["host", "host-unseeded", "continuous"], 200)
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def hosted(seeded):
 
     def problem(table):
         ends = jnp.nanmin(table.reward), jnp.nanmax(table.reward)
-        return environment()._replace(discount=table.discount, reward_range=ends)
+        return environment()._replace(discount=table.discount, reward_range=ends, start_share=0.0)
 
     def tabled(policy):
         return cpi_jax.FunctionPolicy(_given_one_hot, ACTIONS, policy)
@@ -71,7 +71,7 @@ def _binned(table):
         action = jnp.minimum(action[0].astype(int), ACTIONS - 1)
         return simulator.step(key, state, jnp.where(table.mask[state, action], action, 0))
 
-    terms = "restart", "start", "reward_range", "discount"
+    terms = "restart", "start", "reward_range", "discount", "start_share"
     kept = {name: getattr(simulator, name) for name in terms}
     return cpi_jax.Problem(step=step, observe=one_hot, action_range=(0, ACTIONS), **kept)
 

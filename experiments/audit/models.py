@@ -12,7 +12,7 @@ from cpi_jax._src.policies.coerce import as_table
 from cpi_jax._src.world.table import successor
 
 STATES, ACTIONS, FORBIDDEN = 8, 3, 3
-TERMS = "costs", "horizon", "average", "warm_up", "window"
+TERMS = "costs", "horizon", "average", "warm_up", "window", "start_share"
 FAMILIES = ("random", "ending", "tied", "barely worse", "rare disaster")
 
 
@@ -33,7 +33,7 @@ def as_simulator(table):
         start=lambda key: jax.random.choice(key, STATES, p=table.start),
         action_mask=lambda state: table.mask[state],
         num_actions=ACTIONS,
-        reward_range=None if table.asymptotic else (jnp.nanmin(paid), jnp.nanmax(paid)),
+        reward_range=None if table.floored else (jnp.nanmin(paid), jnp.nanmax(paid)),
         discount=None if table.average else table.discount,
         **{name: getattr(table, name) for name in TERMS},
     )

@@ -1,6 +1,5 @@
 """One audited run of each kind. It is false if any of its claims is, at any time."""
 
-import contextlib
 from typing import NamedTuple
 from unittest import mock
 
@@ -8,15 +7,16 @@ import jax
 import numpy as np
 
 import cpi_jax
-from cpi_jax._src.app.runs import certify
 from cpi_jax._src.app.runs.compiled import Program
+from cpi_jax._src.base.control import Kernel
 from cpi_jax._src.base.count import Count
 from cpi_jax._src.choosers.learner import default_learner
-from cpi_jax._src.stats import asymptotic, bounded
+from cpi_jax._src.gate import tally
+from cpi_jax._src.stats import bounded
 from cpi_jax._src.world.faults import raise_for_faults
 from cpi_jax.choosers import Learner
 from experiments.audit.disguises import CONTINUOUS, SIMULATED, Disguise, by_one_hot, hosted
-from experiments.audit.models import as_simulator, model, truth
+from experiments.audit.models import model, truth
 from experiments.audit.proposers import FATES, Careless, Lottery, Scripted, script
 
 ROUNDING = 1e-9  # Of an exact value.
@@ -28,7 +28,7 @@ class Findings(NamedTuple):
     updates: int = 0
     compressions: int = 0  # Updates that had to make room in a full mixture.
     converged: int = 0
-    replaced: int = 0  # Runs whose closing test took a challenger.
+    withdrawn: int = 0  # Runs that accepted a policy, and went back to the first.
     rejected: int = 0  # Proposals that were broken.
 
 
@@ -75,7 +75,13 @@ def as_average_costs(table, seed):
 
 
 def without_a_range(table, seed):
-    return table.with_asymptotic_evidence()
+    return over_a_horizon(table, seed).with_floored_evidence()
+
+
+def from_afar(table, seed):
+    """Real episodes begin in the state that restarts weigh least, and what follows counts little."""
+    start = np.arange(table.num_states) == table.restart.argmin()
+    return table.with_distributions(start=start).with_discount(0.3)
 
 
 class Kind(NamedTuple):
@@ -95,23 +101,27 @@ KINDS = {
     "horizon": Kind(scripted, 1e6, restated=over_a_horizon),
     "horizon-table": Kind(lambda *_: {}, 1e6, disguise=Disguise(), restated=over_a_horizon),
     "average": Kind(scripted, 1e6, restated=as_average_costs),
-    "asymptotic": Kind(scripted, 1e6, restated=without_a_range),
+    "floored": Kind(scripted, 1e6, restated=without_a_range),
+    "from-restarts": Kind(lambda *x: scripted(*x) | {"gain_from": "restart"}, 1e6),
+    "guarded-table": Kind(lambda *_: {"chooser": Careless()}, 1e6, Disguise(), restated=from_afar),
+    "guarded": Kind(lambda *_: {"chooser": Lottery()}, 1e6, restated=from_afar),
     "host": Kind(scripted_on_host, 2e5, hosted(seeded=True)),
     "host-unseeded": Kind(scripted_on_host, 2e5, hosted(seeded=False)),
     "continuous": Kind(gaussian, 2e5, CONTINUOUS),
 }
 
 
-@contextlib.contextmanager
+def _with_no_margin(*arguments):
+    with mock.patch.object(bounded, "_boundary", lambda penalties, _: 0 * penalties[..., 0]):
+        return OBSERVING.function(*arguments)
+
+
+OBSERVING, CARELESSLY = tally.observing, Kernel(_with_no_margin)
+
+
 def sample_mean(broken):
-    """The positive control: bounds with no margin at all."""
-    with contextlib.ExitStack() as patches:
-        for module, name, bare in [
-            (bounded, "_boundary", lambda penalties, _: 0 * penalties[..., 0]),
-            (asymptotic, "sequence_margin", lambda deviation, *_: 0 * deviation),
-        ] * broken:
-            patches.enter_context(mock.patch.object(module, name, bare))
-        yield
+    """The positive control: the sample mean in place of each bound on a gain."""
+    return mock.patch.object(tally, "observing", CARELESSLY if broken else OBSERVING)
 
 
 def auditor(name, *, broken=False):
@@ -120,7 +130,7 @@ def auditor(name, *, broken=False):
         return _certify_auditor(broken)
     kind = KINDS[name]
     seen_as, as_policy, tabled, before_a_run = kind.disguise
-    ladder = mock.patch("cpi_jax._src.certify.ladder.LARGEST_ALPHA", kind.largest_alpha)
+    ladder = mock.patch("cpi_jax._src.gate.selection.LARGEST_ALPHA", kind.largest_alpha)
 
     @jax.jit
     def init(cpi, table, key, first):
@@ -140,49 +150,53 @@ def auditor(name, *, broken=False):
         before_a_run(table, seed)
         state = init(cpi, table, jax.random.key(seed), first)
         original = current = truth(table, tabled(state.policy))
-        false, compressions, replaced = False, 0, False
+        false, compressions = False, 0
         while state.stop == cpi_jax.Stop.RUNNING:
             had_room, (state, info, claims) = state.policy.has_room(), step(cpi, table, state)
-            if info.updated:
-                previous, current = (
-                    original if info.replaces else current,
-                    truth(table, tabled(state.policy)),
-                )
-                false |= not 0 < info.gain_at_least <= current[0] - previous[0]
-                compressions, replaced = compressions + (not had_room), info.replaces
-            gain, start_gain, _ = current - original
-            false |= not claims.gain_at_least <= gain
-            false |= not claims.start_gain_at_least <= start_gain + ROUNDING
+            source, previous = int(claims.gain_from == "start"), current
+            if info.updated or state.stop != cpi_jax.Stop.RUNNING:
+                current = truth(table, tabled(state.policy))
+            if info.updated and claims.gain_at_least > 0:
+                gain = (current - (original if info.over_first else previous))[source]
+                gain += unseen_loss(table, claims.floor, claims.unseen_share)
+                false |= not 0 < info.gain_at_least <= gain
+                compressions += not had_room
+            gains = current - original
+            own = gains[source] + unseen_loss(table, claims.floor, claims.unseen_share)
+            start = gains[1] + unseen_loss(table, claims.start_floor, claims.start_unseen_share)
+            false |= not (
+                claims.gain_at_least <= own and claims.start_gain_at_least <= start + ROUNDING
+            )
             false |= not current[2] <= claims.first_order_gain_at_most + 1e-12
         raise_for_faults(state.meter.faults)
+        if cpi.tolerance is None and cpi.gain_from is None:
+            false |= start < -1e-5  # What is returned is no worse from the start.
         converged = state.stop == cpi_jax.Stop.CONVERGED
         false |= converged and current[2] >= cpi.tolerance
-        rejected = state.record.spending.faults
-        return Findings(1, false, state.updates, compressions, converged, replaced, rejected)
+        withdrawn = state.updates > 0 and claims.gain_at_least == 0
+        facts = state.updates, compressions, converged, withdrawn, state.notes.broken
+        return Findings(1, false, *facts)
 
     return one_run
 
 
+def unseen_loss(table, floor, share):
+    """The most that a true floored bound can exceed the gain by, given the table's own range."""
+    return 0 if np.isnan(floor) else float(share * max(floor + table.return_width(), 0))
+
+
 def _certify_auditor(broken):
     """A verdict counts as an update."""
-    test = certify._test
-
-    def traced_test(table, *arguments):
-        with sample_mean(broken):
-            return test(as_simulator(table), *arguments)
-
-    program = Program(traced_test)
 
     def one_run(family, seed, delta):
         table, first = model(family, seed)
-        fate = ("drifts", "gambles")[seed % 2]
+        fate, source = ("drifts", "gambles")[seed % 2], ("start", "restart")[seed // 2 % 2]
         candidate, baseline = script(fate, table, first, seed)[-1], (first + table.mask) / 2
         baseline /= baseline.sum(1, keepdims=True)
-        with mock.patch.object(certify, "compiled", return_value=program):
-            found = cpi_jax.certify(
-                table, candidate, baseline=baseline, budget=3e5, delta=delta, seed=seed
-            )
-        gain = cpi_jax.evaluate(table, candidate, baseline=baseline).restart_gain
+        options = {"budget": 3e5, "delta": delta, "seed": seed, "gain_from": source}
+        with sample_mean(broken):
+            found = cpi_jax.certify(table, candidate, baseline=baseline, **options)
+        gain = getattr(cpi_jax.evaluate(table, candidate, baseline=baseline), f"{source}_gain")
         false = not found.certificate.gain_at_least <= gain <= found.gain_at_most
         false |= {"better": gain <= 0, "worse": gain >= 0, "undecided": False}[found.verdict]
         return Findings(1, false, found.verdict != "undecided")

@@ -1,8 +1,8 @@
-"""Asymptotic evidence where rewards have no bound: python -m experiments.audit.unbounded
+"""Floored evidence where rewards have no bound: python -m experiments.audit.unbounded
 
-Each run of `cpi` is offered one candidate, whose gain is known exactly. It is false if it takes the
-candidate and overstates that gain. The last two cases are the loss that such evidence misses, and
-the same problem with its range declared.
+Each run of `cpi` is offered one candidate, whose gains have a known distribution. It is false if it
+overstates their mean above its floor, or understates the share below it. On the queue only the plain
+mean is known, so there a run counts as false if it overstates that, which is stricter.
 """
 
 import functools
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import stats
 
 import cpi_jax
 from cpi_jax import Stop, methods
@@ -20,7 +21,7 @@ from experiments.audit.proposers import Place
 RUNS = 500
 ARRIVING, SERVING, HURRY_COST = 0.4, (0.42, 0.55), 3.0
 WARM_UP, WINDOW = 40, 40
-EDGE = 0.02  # The gamble's true gain.
+EDGE = 0.1  # The gamble's true gain.
 
 
 class Case(NamedTuple):
@@ -29,6 +30,7 @@ class Case(NamedTuple):
     candidate: Any
     gain: float
     budget: float
+    floored: Any = None  # floor -> the mean of max(gain, floor), and the share of gains below it
 
 
 class Offering(methods.Algorithm):
@@ -72,30 +74,43 @@ def queue(baseline, candidate):
     return Case(problem, *rules, mean_cost(baseline) - mean_cost(candidate), 2e6)
 
 
-def gamble(draw, mean, gain=EDGE, **options):
-    """One step. The baseline earns nothing, and the candidate `gain` + `mean` − a loss."""
+def gamble(draw, losses, gain=EDGE, **options):
+    """One step. The baseline earns nothing, and the candidate `gain` + its mean − a loss."""
+    mean = losses.mean()
+
+    def floored(floor):
+        cap = gain + mean - floor
+        return gain + mean - losses.expect(ub=cap) - cap * losses.sf(cap), losses.sf(cap)
 
     def step(key, state, action):
         return state, action * (gain + mean - draw(key)), jnp.array(True)
 
     problem = cpi_jax.Problem(step=step, restart=lambda key: 0, num_actions=2, horizon=1, **options)
     rules = (cpi_jax.FunctionPolicy(from_length, 2, jnp.int32(n)) for n in (1, 0))
-    return Case(problem, *rules, gain, 1e5)
+    return Case(problem, *rules, gain, 1e5, floored)
 
 
 def lognormal(sigma):
     mean = np.exp(sigma**2 / 2)
-    return gamble(lambda key: jnp.exp(sigma * jax.random.normal(key)) / mean, 1)
+    return gamble(
+        lambda key: jnp.exp(sigma * jax.random.normal(key)) / mean,
+        stats.lognorm(sigma, scale=1 / mean),
+    )
 
 
 def pareto(shape):
     mean = shape / (shape - 1)
-    return gamble(lambda key: jax.random.pareto(key, shape) / mean, 1)
+    return gamble(
+        lambda key: jax.random.pareto(key, shape) / mean, stats.pareto(shape, scale=1 / mean)
+    )
 
 
-def rare_loss(**options):
-    """The candidate earns 1, but once in 100,000 episodes it loses 200,000."""
-    return gamble(lambda key: 2e5 * jax.random.bernoulli(key, 1e-5), 2, -1, **options)
+def rare_loss(one_in, **options):
+    """The candidate earns 1, but once in a while it loses so much that its gain is −1."""
+    losses = stats.rv_discrete(values=([0, 2 * one_in], [1 - 1 / one_in, 1 / one_in]))
+    return gamble(
+        lambda key: 2.0 * one_in * jax.random.bernoulli(key, 1 / one_in), losses, -1, **options
+    )
 
 
 CASES = {
@@ -106,8 +121,9 @@ CASES = {
     "lognormal loss, σ = 2": functools.partial(lognormal, 2),
     "Pareto loss, shape 2.5": functools.partial(pareto, 2.5),
     "Pareto loss, shape 1.5": functools.partial(pareto, 1.5),
-    "rare loss": rare_loss,
-    "rare loss, with its range": functools.partial(rare_loss, reward_range=(-2e5, 1)),
+    "a loss in 2,000": functools.partial(rare_loss, 2000),
+    "a loss in 100,000": functools.partial(rare_loss, 100_000),
+    "the same, with its range": functools.partial(rare_loss, 100_000, reward_range=(-2e5, 1)),
 }
 
 
@@ -119,11 +135,17 @@ def audited(name, runs):
     def claim(seed):
         key = jax.random.key(seed)
         run = cpi_jax.run(case.problem, cpi, key, budget=case.budget, init=case.baseline)
-        return run.updates > 0, run.certificate.gain_at_least
+        return run.certificate.gain_at_least, run.certificate.floor, run.certificate.unseen_share
+
+    def is_false(bound, floor, unseen):
+        if case.floored is None or np.isnan(floor):
+            return bound > case.gain
+        mean, share = case.floored(floor)
+        return bound > mean or unseen < share
 
     program = Program(claim)
-    taken, bounds = np.array([program(seed) for seed in range(runs)]).T
-    return int(taken.sum()), int((taken * (bounds > case.gain)).sum()), case.gain
+    taken = [found for seed in range(runs) if (found := np.float64(program(seed)))[0] > 0]
+    return len(taken), sum(is_false(*found) for found in taken), case.gain
 
 
 if __name__ == "__main__":

@@ -1,32 +1,23 @@
-"""Whole runs, without their reports. Each answers with the return of its policy."""
+"""Whole runs. Each answers with the return of its policy."""
 
 import math
 
-import jax
-
 import cpi_jax
-from cpi_jax._src.app.runs.solve import programs
 from cpi_jax._src.base.count import Count
-from cpi_jax._src.base.noise import key_of
 from cpi_jax._src.choosers.learner import default_learner
-from cpi_jax._src.methods import driver
 
 
 def training(problem, algorithm, init, budget, **judging):
-    """The programs of `solve`."""
-
-    inputs = driver.inputs_of(problem, algorithm, init, budget)
-    begin, advance = programs(inputs)
-
     def run(rounds=math.inf):
-        now = begin(key_of(0))
-        while int(now.stop) == cpi_jax.Stop.RUNNING and rounds > 0:
-            (now, _), rounds = advance(now), rounds - 1
-        steps = int(now.simulator_steps)
-        return (
-            steps,
-            lambda: cpi_jax.evaluate(problem, jax.device_get(now.policy), **judging).start_return,
-        )
+        left = iter(range(int(min(rounds, 2**31)) - 1, -1, -1))
+
+        def progress(*_):
+            if not next(left):
+                raise KeyboardInterrupt
+
+        result = cpi_jax.solve(problem, algorithm, init=init, budget=budget, progress=progress)
+        steps = result.simulator_steps + result.evaluation_steps
+        return steps, lambda: cpi_jax.evaluate(problem, result.policy, **judging).start_return
 
     return run
 

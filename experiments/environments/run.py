@@ -91,7 +91,7 @@ def summary(result, seconds, before, after):
         "error": after.std() / len(after) ** 0.5,
         "optimum": np.nan,
         "bound": result.certificate.gain_at_least,
-        "asymptotic": result.certificate.evidence == "asymptotic",
+        "floored": result.certificate.evidence == "floored",
         "warnings": len(result.warnings),
         "seconds": round(seconds),
     }

@@ -50,7 +50,7 @@ class Halving(cpi_jax.choosers.Chooser):
 
                 size = jnp.minimum(count * repeats - block * BLOCK, BLOCK)
                 episodes, meter = roll_out(
-                    problem, [policy], launch, meter, size, BLOCK, each_action=True, merge=False
+                    problem, policy, launch, meter, size, BLOCK, each_action=True, merge=False
                 )
                 return sums.at[owner].add(episodes.total, mode="drop"), meter
 

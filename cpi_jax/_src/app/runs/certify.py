@@ -12,7 +12,6 @@ from cpi_jax._src.app.runs.result import Comparison
 from cpi_jax._src.base.control import driven_by
 from cpi_jax._src.base.count import LARGEST
 from cpi_jax._src.base.errors import InputError, check_choice, check_count, check_number
-from cpi_jax._src.base.noise import key_of
 from cpi_jax._src.base.pytree import f32
 from cpi_jax._src.engine.meter import Meter
 from cpi_jax._src.gate.long_run import LongRun
@@ -25,7 +24,6 @@ from cpi_jax._src.world.faults import forget, raise_caught, raise_for_faults
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.terms import Terms
 
-STREAM = 2**21  # Keeps these samples apart from those of `solve` and `evaluate`.
 ROOM = 2  # A forecast of the steps that a verdict needs is for an even chance.
 
 
@@ -67,7 +65,7 @@ def certify(
     )
     forget()
     with driven_by(Compiler((problem, policies), budget)):
-        world, meter = World(problem), Meter.of(own_key(key_of(seed), STREAM, policies), budget)
+        world, meter = World(problem), Meter.of(own_key(seed, "certify", policies), budget)
         claim = Claim(world.source(start=gain_from == "start"), policies[0], f32(margin))
         aim = Aim(f32(budget), f32(budget), f32(0), np.True_)
         (found,), meter = test(world, policies[1], [claim], np.full((2, 1), delta / 2), aim, meter)

@@ -1,5 +1,6 @@
 """A policy's returns for a report: exact on a table, and otherwise sampled."""
 
+import hashlib
 import math
 import warnings
 from typing import Any
@@ -10,10 +11,12 @@ import numpy as np
 from cpi_jax._src.app.runs.compiled import Compiler
 from cpi_jax._src.app.runs.result import Evaluation, evidence_of, in_units, terms_of
 from cpi_jax._src.app.runs.wording import UNRESOLVED
-from cpi_jax._src.base.control import Kernel, driven_by
+from cpi_jax._src.base.control import driven_by
 from cpi_jax._src.base.count import LARGEST
 from cpi_jax._src.base.errors import warn_of_no_effect
-from cpi_jax._src.base.noise import hashed, key_of, split
+from cpi_jax._src.base.freeze import frozen_in
+from cpi_jax._src.base.noise import key_of, words_of
+from cpi_jax._src.base.pytree import without_key_type
 from cpi_jax._src.engine.meter import Meter
 from cpi_jax._src.estimators.estimate import check_delta, check_rollouts, gather_fixed, world_for
 from cpi_jax._src.exact import finite, solver
@@ -21,14 +24,13 @@ from cpi_jax._src.gate.long_run import ERRORS, LONG_RUN_SHARE, look_ahead
 from cpi_jax._src.gate.tally import Tally
 from cpi_jax._src.gate.world import World
 from cpi_jax._src.policies.coerce import PolicyLike, as_policy, as_problem, as_table
-from cpi_jax._src.policies.policy import Policy, fingerprint
+from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.policies.schedule import Schedule
 from cpi_jax._src.world.faults import forget, raise_for_faults
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.table import TabularMDP
 
 ROLLOUTS, HOST_ROLLOUTS, DELTA = 10_000, 1000, 0.05
-STREAM = 2**20  # Keeps these samples apart from those of `solve` and `certify`.
 NOTABLE = 0.02  # A drift of less than this share of the mean is not worth a warning.
 
 
@@ -102,7 +104,7 @@ def sampled(
         alike, spent = bool(world.restarts_at_start), 0
         missing = [name for name in ("start", "restart")[: 2 - alike] if name not in known]
         for turn, name in enumerate(missing):
-            key = own_key(key_of(seed), STREAM + (name == "start"), policies)
+            key = own_key(seed, f"evaluate {name}", policies)
             meter = Meter.of(key, max(steps - spent, 0) // (len(missing) - turn))
             source, share = world.source(start=name == "start"), delta / (2 * len(policies))
             tally, meter = gather_fixed(world, policies, source, meter, count, share)
@@ -136,12 +138,14 @@ def figures_of(problem: MDP, source: str, value: Any, lower: Any, upper: Any) ->
     return fields
 
 
-@Kernel
-def own_key(key: jax.Array, stream: int, policies: list[Policy]) -> jax.Array:
-    """Keys that depend on the policies cannot be the ones that selected them."""
-    for word in (stream, *map(fingerprint, policies)):
-        key = split(jax.random.fold_in(hashed(key), word))[0]
-    return key
+def own_key(seed: int, stream: str, policies: list[Policy]) -> jax.Array:
+    """A key that depends on the policies cannot be the one that selected them."""
+    digest = hashlib.sha256(f"{stream} {words_of(seed)}".encode())
+    for part in (*(code.digest for code in frozen_in(policies)), *jax.tree.leaves(policies)):
+        digest.update(
+            part if isinstance(part, bytes) else np.asarray(without_key_type(part)).tobytes()
+        )
+    return key_of(int.from_bytes(digest.digest()[:8]))
 
 
 def _drift(
