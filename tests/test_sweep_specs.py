@@ -68,7 +68,7 @@ def test_a_bad_spec_is_refused_before_any_work(tmp_path, changes, complaint):
 
 
 def test_batches_are_sized_to_the_memory(monkeypatch):
-    shape = plan.Shape(runs=10_000, shared=(), working_bytes=10**7, width=None)
+    shape = plan.Shape(runs=10_000, working_bytes=10**7, width=None)
     monkeypatch.setattr(plan.jax, "default_backend", lambda: "gpu")
     widths = []
     for room in (10**8, 10**9, 10**12):

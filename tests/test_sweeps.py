@@ -196,7 +196,7 @@ def test_a_simulator_is_known_by_its_program():
 
 
 def test_a_batch_that_fails_is_recorded_and_tried_again(whole, tmp_path, monkeypatch):
-    def broken(device):
+    def broken(device, batched):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
 
     with monkeypatch.context() as patch:
@@ -208,11 +208,11 @@ def test_a_batch_that_fails_is_recorded_and_tried_again(whole, tmp_path, monkeyp
 def test_a_batch_too_large_for_the_memory_is_halved(whole, tmp_path, monkeypatch):
     real, widths = batches._train, []
 
-    def small(runs, width, *arguments):
+    def small(inputs, seeds, width, *arguments):
         widths.append(width)
         if width > 1:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
-        return real(runs, width, *arguments)
+        return real(inputs, seeds, width, *arguments)
 
     monkeypatch.setattr(batches, "_train", small)
     same_runs(cpi_jax.sweep(QUICK, tmp_path, width=4), whole)

@@ -1,7 +1,6 @@
 """Checks every run of a spec, and sorts the runs into groups that share a compiled program."""
 
 import dataclasses
-import hashlib
 import itertools
 from typing import Any, NamedTuple
 
@@ -19,13 +18,14 @@ from cpi_jax._src.base.kernels import on_cpu
 from cpi_jax._src.base.memory import memory_of_a_device
 from cpi_jax._src.base.noise import key_of
 from cpi_jax._src.base.pytree import size_of
-from cpi_jax._src.engine.samples import BLOCK
 from cpi_jax._src.methods.driver import Inputs
 from cpi_jax._src.policies.coerce import is_plain_table
 from cpi_jax._src.world.table import require_table
 
 MEMORY_SHARE = 0.5
 WIDEST = 2048
+COPIES = 8  # Of a run's inputs and state, which its loops hold at once.
+TABLE_BYTES = 8 * 2**20  # Rollouts, where the policy is a table.
 TRAINING_BYTES = 64 * 2**20  # Activations and trajectories, where networks are trained.
 
 
@@ -34,13 +34,11 @@ class Shape:
     """What a group's runs have in common, on any hardware. An exact method has no shape.
 
     Attributes:
-        shared: for each leaf of the `Inputs`, whether it is one array in every run.
         working_bytes: the estimated memory of a run at work.
         width: the user's choice, if any.
     """
 
     runs: int
-    shared: tuple[bool, ...]
     working_bytes: int
     width: int | None
 
@@ -102,8 +100,7 @@ def plan(spec: Spec, sources: Sources, width: int | None) -> tuple[list[Group], 
     """The groups, and a digest of each task."""
     width = width if width is None else check_count("width", width, 1, 2**20)
     members: dict[Any, list[RunSpec]] = {}
-    shapes: dict[Any, Shape] = {}
-    hashes: dict[Any, list[bytes | None]] = {}
+    sizes: dict[Any, tuple[int, int | None]] = {}
     digests: dict[str, Digest] = {}
     for _, seeds in itertools.groupby(spec.runs, lambda run: (run.task, run.budget, run.method)):
         runs = list(seeds)
@@ -111,22 +108,18 @@ def plan(spec: Spec, sources: Sources, width: int | None) -> tuple[list[Group], 
             if str(runs[0].task) not in digests:
                 digests[str(runs[0].task)] = sources.digest(runs[0].task)
             signature, inputs = _checked(runs[0], sources)
-            if inputs is not None and signature not in shapes:
-                shapes[signature] = _shape(inputs, width)
+            if inputs is not None and signature not in sizes:
+                sizes[signature] = _working_bytes(inputs), _width(inputs, width)
         except InputError as error:
             raise InputError(f"{runs[0].method.label} on {runs[0].task.model}: {error}") from error
         members.setdefault(signature, []).extend(runs)
-        found = [_hash(leaf) for leaf in jax.tree.leaves(inputs)]
-        known = hashes.get(signature, found)
-        hashes[signature] = [a if a == b else None for a, b in zip(found, known, strict=True)]
-    if width is not None and not shapes:
+    if width is not None and not sizes:
         warn_of_no_effect("width", "exact solves are not run under vmap")
-
-    def group(signature: Any, runs: list[RunSpec]) -> Group:
-        shared, shape = tuple(h is not None for h in hashes[signature]), shapes.get(signature)
-        return Group(runs, shape and dataclasses.replace(shape, runs=len(runs), shared=shared))
-
-    return list(itertools.starmap(group, members.items())), digests
+    groups = [
+        Group(runs, Shape(len(runs), *sizes[signature]) if signature in sizes else None)
+        for signature, runs in members.items()
+    ]
+    return groups, digests
 
 
 def _checked(run: RunSpec, sources: Sources) -> tuple[Any, Inputs | None]:
@@ -139,23 +132,19 @@ def _checked(run: RunSpec, sources: Sources) -> tuple[Any, Inputs | None]:
     return (structure, tuple((np.shape(x), np.asarray(x).dtype.kind) for x in leaves)), inputs
 
 
-def _shape(inputs: Inputs, width: int | None) -> Shape:
-    if calls_host(inputs):
-        if width not in (None, 1):
-            raise InputError(
-                "width is for runs under vmap, and code on the host takes one at a time."
-            )
-        width = 1
-    problem, progress = inputs.problem, jax.eval_shape(program.begin, inputs, key_of(0))
-    given = jax.eval_shape(lambda inputs: inputs, inputs)
-    branches = BLOCK * max(problem.num_actions, 2) * (size_of(problem.example_state()) + 64)
-    training = 0 if is_plain_table(problem) else TRAINING_BYTES
-    return Shape(0, (), 4 * (2 * size_of((progress, given)) + branches) + training, width)
+def _width(inputs: Inputs, asked: int | None) -> int | None:
+    if not calls_host(inputs):
+        return asked
+    if asked not in (None, 1):
+        raise InputError("width is for runs under vmap, and code on the host takes one at a time.")
+    return 1
 
 
-def _hash(leaf: Any) -> bytes | None:
-    """None for a scalar: to share those would save nothing, and new values would recompile."""
-    return hashlib.sha256(np.asarray(leaf).tobytes()).digest() if np.ndim(leaf) else None
+def _working_bytes(inputs: Inputs) -> int:
+    """A rough figure: a batch that turns out too large is halved."""
+    held = jax.eval_shape(lambda inputs: (inputs, program.begin(inputs, key_of(0))), inputs)
+    scratch = TABLE_BYTES if is_plain_table(inputs.problem) else TRAINING_BYTES
+    return COPIES * size_of(held) + scratch
 
 
 def _spare_memory() -> int:

@@ -1,7 +1,6 @@
 """The compiled program of a sweep: a batch of runs under `vmap`, with their curves."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,12 +9,14 @@ import jax.numpy as jnp
 from cpi_jax._src.app.runs.compiled import Program
 from cpi_jax._src.app.sweeps.curves import Point, measure
 from cpi_jax._src.base.noise import THREEFRY, split
-from cpi_jax._src.base.pytree import i32, select, take
+from cpi_jax._src.base.pytree import i32, select
 from cpi_jax._src.engine.meter import Meter
 from cpi_jax._src.interfaces.algorithm import Stop
 from cpi_jax._src.methods import driver
 from cpi_jax._src.methods.driver import Inputs
 from cpi_jax._src.policies.policy import Policy
+
+End = tuple[driver.Run, Point]
 
 
 class Ending(NamedTuple):
@@ -65,64 +66,16 @@ def advance(inputs: Inputs, key: jax.Array, now: Progress) -> Progress:
     return jax.lax.cond(now.run.stop == Stop.RUNNING, step, lambda now: now, now)
 
 
-def finish(now: Progress) -> tuple[driver.Run, Point]:
-    meter = now.run.state.meter._replace(key=None)
-    return now.run._replace(state=Ending(now.run.policy, meter, now.run.stop)), now.curve
-
-
-def rounds(
-    shared: Inputs,
-    own: Inputs,
-    seeds: jax.Array,
-    progress: Progress | None,
-    fresh: jax.Array,
-    busy: jax.Array,
-    down_to: jax.Array,
-) -> tuple[Progress | None, jax.Array, tuple[driver.Run, Point]]:
-    """Begin the `fresh` runs, and advance the `busy` ones until at most `down_to` are going.
-
-    `shared` and `own` each have None for the leaves that the other holds. Those of `own` have a row
-    for each place. Returns the progress, which runs are going, and every run's results so far.
-    """
-    start, step = (_at_each_place(function, shared, own, seeds) for function in (begin, advance))
-    alone = progress is None  # Then the run goes to its end, and nothing is kept between calls.
-
-    def going(now: Progress) -> jax.Array:
-        return busy & now.going
-
-    def turn(now: Progress) -> Progress:
-        return step(now) if alone else select(going(now), step(now), now)
-
-    now: Any = start() if alone else select(fresh, start(), progress)
-    now = jax.lax.while_loop(lambda now: going(now).sum() > down_to, turn, now)
-    return None if alone else now, going(now), finish(now)
-
-
-def vacant(shared: Inputs, own: Inputs, seeds: Any) -> Progress:
-    """For places that no run has had."""
-    shapes = jax.eval_shape(lambda *inputs: _at_each_place(begin, *inputs)(), shared, own, seeds)
-    return jax.tree.map(jnp.zeros_like, shapes)
+def to_the_end(inputs: Inputs, seed: jax.Array) -> End:
+    """One whole run. `seed` holds the words of its key."""
+    key = jax.random.wrap_key_data(seed, impl=THREEFRY)
+    step = functools.partial(advance, inputs, key)
+    run, curve, *_ = jax.lax.while_loop(lambda now: now.going, step, begin(inputs, key))
+    meter = run.state.meter._replace(key=None)
+    return run._replace(state=Ending(run.policy, meter, run.stop)), curve
 
 
 @functools.cache
-def program(device: Any) -> Program:
-    """`rounds`. Each device has its own executables."""
-    return Program(rounds)
-
-
-def _at_each_place(
-    function: Callable[..., Any], shared: Inputs, own: Inputs, seeds: jax.Array
-) -> Callable[..., Any]:
-    """`vmap`, but one run alone keeps its `cond`s, and its loops need no masks."""
-
-    def call(own: Any, words: Any, *arguments: Any) -> Any:
-        key = jax.random.wrap_key_data(words, impl=THREEFRY)
-        return function(_joined(shared, own), key, *arguments)
-
-    if len(seeds) > 1:
-        return functools.partial(jax.vmap(call), own, seeds)
-    return lambda *arguments: take(call(*take((own, seeds, *arguments), 0)), None)
-
-
-def _joined(one: Inputs, other: Inputs) -> Inputs:
-    return jax.tree.map(lambda a, b: b if a is None else a, one, other, is_leaf=lambda x: x is None)
+def program(device: Any, batched: bool) -> Program:
+    """Each device has its own executables. Outside `vmap`, a run keeps its `cond`s."""
+    return Program(jax.vmap(to_the_end) if batched else to_the_end)

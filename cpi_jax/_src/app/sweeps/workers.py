@@ -91,7 +91,7 @@ def cluster_at(cluster: Any, sources: Sources, digests: dict[str, Digest]) -> It
 
 def run_on(workers: Workers, groups: Sequence[Group]) -> Iterator[Outcome]:
     waiting = [collections.deque(group.runs) for group in groups]
-    sizes = [0] * len(groups)
+    repeats = [1] * len(groups)  # How many times a task fills a device's places.
     out: dict[futures.Future[Any], tuple[int, list[RunSpec]]] = {}
 
     def submit(index: int, runs: list[RunSpec]) -> None:
@@ -107,7 +107,7 @@ def run_on(workers: Workers, groups: Sequence[Group]) -> Iterator[Outcome]:
         for index, (queue, (runs, shape)) in enumerate(zip(waiting, groups, strict=True)):
             while queue and len(out) < wanted:
                 places = shape.places() if shape else 1
-                size = max(min(sizes[index], len(runs) // wanted), places)
+                size = places * max(min(repeats[index], len(runs) // (wanted * places)), 1)
                 submit(index, [queue.popleft() for _ in range(min(size, len(queue)))])
         # Waiting ends now and then, to notice workers that have joined.
         done = futures.wait(out, POLL_SECONDS, futures.FIRST_COMPLETED).done
@@ -115,7 +115,7 @@ def run_on(workers: Workers, groups: Sequence[Group]) -> Iterator[Outcome]:
         for future in sorted(done, key=lambda each: each.cancelled() or bool(each.exception())):
             index, runs = out.pop(future)
             try:
-                outcomes, sizes[index] = future.result()
+                outcomes, repeats[index] = future.result()
             except workers.deaths as error:
                 outcomes = [of_failure(runs[0], error, retry=True)] * (len(runs) == 1)
                 for run in runs[len(outcomes) :]:  # Find the run that kills its workers.
@@ -128,12 +128,12 @@ def run_on(workers: Workers, groups: Sequence[Group]) -> Iterator[Outcome]:
 def _work(
     runs: list[RunSpec], shape: Shape | None, sources: Callable[[], Sources], x64: bool
 ) -> tuple[list[Outcome], int]:
-    """On a worker: the outcomes, and how many runs to send next time."""
+    """On a worker: the outcomes, and how many times to fill its places in the next task."""
     with jax.enable_x64(x64):
         began, places = time.monotonic(), shape.places() if shape else 1
         outcomes = run_batch(runs, shape, sources())
         speed = min(BATCH_SECONDS / (time.monotonic() - began), 8)
-    return outcomes, places * max(int(speed * len(runs) / places), 1 if places == 1 else 2)
+    return outcomes, int(speed * len(runs) / places)
 
 
 def _checked_sources(parcel: bytes, digests: dict[Any, Digest], release: str) -> Sources:
