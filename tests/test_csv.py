@@ -101,7 +101,7 @@ def test_size_is_checked_before_reading(tmp_path, monkeypatch):
     "text",
     [
         HEADER.replace(",", ";") + "0;a;0,0;1,0;1,5",
-        '"state" "action" "next_state" "probability" "reward"\n0 "a" 0 1 1.5',
+        '"state" "action" "next_state" "probability" "reward"\n"1" 0 "a" 0 1 1.5',
         "s,a,s',p (%),r\n0,a,0,100,1.5",
     ],
     ids=["pandas", "R", "textbook"],
@@ -135,7 +135,6 @@ def test_column_order_case_and_the_terminated_flag(tmp_path):
         (HEADER + "0,0,0,1,\n", r"State 0, action 0 \(line 2\): the reward is nan or missing"),
         (HEADER + "0,0,0,-1,1\n0,0,0,2,1", r"\(line 2\): the probability is -1"),
         (HEADER + "0,0,0,1,0,5\n", "Line 2 has 6 cells"),
-        (HEADER.replace(",", " ") + '"1" 0 a 0 1 1.5', "row names a heading"),
         (HEADER + '0,0,0,1,"1,250"\n', "Line 2: the reward '1,250' could be 1250 or 1.25"),
         (HEADER.replace(",", ";") + "0;0;0;1;1.250\n", "could be 1.25 or 1250"),
         (HEADER.replace(",", ";") + "0;0;0;0,5;1\n0;0;0;0.5;1", "Line 3.*another decimal mark"),

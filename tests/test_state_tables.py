@@ -21,6 +21,7 @@ def policy_files(table):
     long = [[a, state, p] for state, row in rows for a, p in zip(table.actions, row, strict=True)]
     return [
         POLICY,
+        [table.actions, *POLICY],
         [["State", *table.actions[::-1]], *wide],
         [["action", "state", "Probability"], *long],
     ]
@@ -47,10 +48,12 @@ def test_every_kind_of_file_in_every_form(tmp_path, table, form):
 
 
 def test_what_pandas_and_numpy_write(tmp_path):
-    wide = "state,0,1\n1,.25,.75\n5,1,\n9,.5,.5"
-    assert cpi_jax.read_policy(written(tmp_path, wide), NUMBERED).tolist() == POLICY
+    for content in (",0,1\n1,.25,.75\n5,1,\n9,.5,.5", "0,1\n.25,.75\n1,0\n.5,.5"):
+        assert cpi_jax.read_policy(written(tmp_path, content), NUMBERED).tolist() == POLICY
+    assert cpi_jax.read_weights(written(tmp_path, ",0\n1,1\n9,7"), NUMBERED).tolist() == WEIGHTS
     for content in (
-        ",weight,state\n0,7,work\n1,1,café",
+        "work,café\n7,1",
+        ",count,state\n0,7,work\n1,1,café",
         "state,p (%)\nwork,87.5\ncafé,12.5%",
     ):
         assert cpi_jax.read_weights(written(tmp_path, content), NAMED).tolist() == WEIGHTS
@@ -74,7 +77,7 @@ def test_what_pandas_and_numpy_write(tmp_path):
         ("policy", "1,0\n1,x\n1,0", "Line 2: the probability 'x'"),
         ("weights", "1\n2", "2 weights for 3 states"),
         ("weights", "hmoe,1\nwork,2", "Line 1: Unknown state 'hmoe'"),
-        ("weights", "work,2\nhome,lots", "Line 2: the weight 'lots'"),
+        ("weights", "home,lots\nwork,2", "Line 1: the weight 'lots'"),
         ("weights", "home,1\nhome,2", "Line 2 repeats"),
         ("weights", "home,-1\nwork,2", "non-negative"),
         ("weights", "", "empty"),
@@ -88,21 +91,6 @@ def test_what_pandas_and_numpy_write(tmp_path):
 def test_bad_files_name_the_cause(tmp_path, read, content, complaint):
     with pytest.raises(InputError, match=complaint):
         getattr(cpi_jax, f"read_{read}")(written(tmp_path, content), NAMED)
-
-
-@pytest.mark.parametrize(
-    ("read", "table", "content"),
-    [
-        ("policy", NUMBERED, ",0,1\n1,.25,.75\n5,1,\n9,.5,.5"),
-        ("policy", NUMBERED, "0,1\n.25,.75\n1,0\n.5,.5"),
-        ("policy", NAMED, "rest,go\n.25,.75\n1,0\n.5,.5"),
-        ("weights", NUMBERED, ",0\n1,1\n9,7"),
-        ("weights", NAMED, "work,café\n7,1"),
-    ],
-)
-def test_other_forms_are_refused_and_ours_are_named(tmp_path, read, table, content):
-    with pytest.raises(InputError, match=r"Line 1: expected a (header with state|state and a w)"):
-        getattr(cpi_jax, f"read_{read}")(written(tmp_path, content), table)
 
 
 def test_commas_that_could_be_either_are_refused(tmp_path):

@@ -25,11 +25,6 @@ from cpi_jax._src.world.table import Label, TabularMDP, require_table, state_dis
 
 STATE_NAMES, ACTION_NAMES = ("state", "idstate", "idstatefrom"), ("action", "idaction", "policy")
 WEIGHT_NAMES = "weight", "weights", "probability", "prob", "p"
-POLICY_FORMS = (
-    "a header with state and action, a header with state and the actions' names, or rows of "
-    "probabilities with no labels"
-)
-WEIGHT_FORMS = "a state and a weight on each row, or one row or column of weights"
 
 
 class _Rows(Rows):
@@ -55,10 +50,12 @@ class _Rows(Rows):
         return np.column_stack(Numbers(self.delimiter).read(columns, blank))
 
     def under_header(self, top: int) -> tuple[list[str], "_Rows"]:
-        """The header, and the rows below it."""
-        header, body = self.cells[top], self.from_row(top + 1)
+        """The header and the rows below it, without the row names that pandas and R add."""
+        header, body = self.header(top), self.from_row(top + 1)
         body.check_width(len(header))
-        return header, body
+        if header[0] or _place(header, STATE_NAMES) is None:
+            return header, body
+        return header[1:], body._replace(cells=[row[1:] for row in body.cells])
 
     def positions(self, known: Positions, place: int) -> np.ndarray:
         return np.array(list(map(known.of, self.column(place), self.lines)), int)
@@ -154,21 +151,26 @@ def _policy(rows: _Rows, table: TabularMDP) -> np.ndarray:
 
     def heads_columns(row: list[str]) -> bool:
         named = any(actions.find(cell) is not None for cell in row[1:])
-        return named and column_key(row[0]) in STATE_NAMES
+        return named and column_key(row[0]) in (*STATE_NAMES, "")
 
     if (top := rows.header_with(STATE_NAMES, ACTION_NAMES)) is not None:
         return _long_policy(*rows.under_header(top), table)
     if (top := rows.first(heads_columns)) is not None:
-        return _wide_policy(*rows.under_header(top), rows.lines[top], table)
+        return _wide_policy(*rows.under_header(top), rows.lines[top], table, labelled=True)
     rows = _below_title(rows)
-    line, first = rows.lines[0], rows.cells[0]
-    # A header of numbered actions looks like probabilities, and shows only as a row too many.
-    like_header = list(map(actions.find, first)) == list(range(table.num_actions))
-    if not _is_number(first[0]) or (like_header and len(rows.cells) == table.num_states + 1):
-        raise InputError(f"Line {line}: expected {POLICY_FORMS}.")
+    first, numbered = list(map(actions.find, rows.cells[0])), all(map(_is_number, rows.cells[0]))
+    in_order = first == list(range(table.num_actions))
+    # Numbered actions look like probabilities, so their header shows only as a row too many.
+    if len(rows.cells) == table.num_states + 1 and (in_order or not numbered):
+        return _wide_policy(*rows.under_header(0), rows.lines[0], table, labelled=False)
+    if not numbered and len(rows.cells[0]) > 1 and not any(map(_is_number, rows.cells[0])):
+        raise InputError(
+            f"Line {rows.lines[0]}: expected a header with state and action, a header with state "
+            f"and the actions' names, or {table.num_states:,} rows of probabilities."
+        )
     policy = _matrix(rows, table.num_actions)
-    if like_header and not table.earning[-1]:
-        warnings.warn(f"Line {line} is read as the first state's row.", stacklevel=1)
+    if in_order and not table.earning[-1]:
+        warnings.warn(f"Line {rows.lines[0]} is read as the first state's row.", stacklevel=1)
     return policy
 
 
@@ -189,15 +191,18 @@ def _long_policy(header: list[str], body: _Rows, table: TabularMDP) -> np.ndarra
     return policy
 
 
-def _wide_policy(header: list[str], body: _Rows, line: int, table: TabularMDP) -> np.ndarray:
-    actions = Positions("action", table.actions)
-    action = [actions.of(cell, line) for cell in header[1:]]
+def _wide_policy(
+    header: list[str], body: _Rows, line: int, table: TabularMDP, labelled: bool
+) -> np.ndarray:
+    actions, state = Positions("action", table.actions), np.arange(table.num_states)
+    action = [actions.of(cell, line) for cell in header[labelled:]]
     if len(set(action)) < len(action):
         raise InputError(f"Line {line} names an action twice.")
-    state = body.positions(Positions("state", table.states), 0)
-    body.check_unique(state, "state")
-    policy = np.zeros(table.mask.shape)
-    policy[state[:, None], action] = body.numbers("probability", range(1, len(header)), blank=0)
+    if labelled:
+        state = body.positions(Positions("state", table.states), 0)
+        body.check_unique(state, "state")
+    policy, places = np.zeros(table.mask.shape), range(labelled, len(header))
+    policy[state[:, None], action] = body.numbers("probability", places, blank=0)
     return policy
 
 
@@ -208,7 +213,7 @@ def _matrix(rows: _Rows, width: int) -> np.ndarray:
 
 
 def _weights(rows: _Rows, table: TabularMDP) -> np.ndarray:
-    header = ["", ""]
+    states, header = Positions("state", table.states), ["", ""]
     if (top := rows.header_with(STATE_NAMES)) is not None:
         header, body = rows.under_header(top)
         label, weight = _only_place(header, STATE_NAMES), _only_place(header, WEIGHT_NAMES)
@@ -216,26 +221,40 @@ def _weights(rows: _Rows, table: TabularMDP) -> np.ndarray:
             raise InputError(f"Line {rows.lines[top]}: expected a column named weight.")
         weight = 1 - label if weight is None else weight
     else:
-        body, label, weight = _below_title(rows), 0, 1
-        first, *others = body.cells
-        one_row = not others and all(map(_is_number, first))
-        if one_row or all(len(row) == 1 for row in body.cells):
-            found = body.numbers("weight", range(len(first))).ravel()
-            if len(found) != table.num_states:
-                raise InputError(f"It has {len(found):,} weights for {table.num_states:,} states.")
-            return found
-        line = body.lines[0]
-        if len(first) != 2 or not first[0] or not _is_number(first[1]):
-            shown = ", ".join(first)[:200]
-            raise InputError(f"Line {line}: expected {WEIGHT_FORMS}, not {shown!r}.")
+        body, label, weight = _one_state_a_row(_below_title(rows), states), 0, 1
+        if all(len(row) == 1 for row in body.cells):
+            weights = body.numbers("weight", [0])[:, 0]
+            if len(weights) != table.num_states:
+                raise InputError(
+                    f"It has {len(weights):,} weights for {table.num_states:,} states."
+                )
+            return weights
         body.check_width(2)
-        if first == ["0", "1"] and all((parse(row[-1], ".") or 0) < 1 for row in others):
-            warnings.warn(f"Line {line} is read as a weight of 1 for state 0.", stacklevel=1)
-    state = body.positions(Positions("state", table.states), label)
+    state, weights = body.positions(states, label), np.zeros(table.num_states)
     body.check_unique(state, "state")
-    weights = np.zeros(table.num_states)
     weights[state] = body.numbers("weight", [weight], header)[:, 0]
     return weights
+
+
+def _one_state_a_row(rows: _Rows, states: Positions) -> _Rows:
+    """Weights that have no header named state, turned upright if they lie along a row."""
+    first, *others = rows.cells
+    if len(first) == 2 and not first[0]:  # The header that pandas gives a Series.
+        return rows.from_row(1)
+    named = len(others) == 1 and not any(map(_is_number, first)) and all(map(_is_number, others[0]))
+    if named or (not others and all(map(_is_number, first))):
+        if len(first) != len(rows.cells[-1]):
+            raise InputError(f"Line {rows.lines[-1]} needs {len(first)} cells, like the one above.")
+        return _Rows(
+            rows.delimiter, rows.lines[:1] * len(first), [*map(list, zip(*rows.cells, strict=True))]
+        )
+    if len(first) == 2 and states.find(first[0]) is None and not any(map(_is_number, first)):
+        raise InputError(
+            f"Line {rows.lines[0]}: expected a state and a weight, or those two words."
+        )
+    if first == ["0", "1"] and all((parse(row[-1], ".") or 0) < 1 for row in others):
+        warnings.warn(f"Line {rows.lines[0]} is read as a weight of 1 for state 0.", stacklevel=1)
+    return rows
 
 
 def _below_title(rows: _Rows) -> _Rows:

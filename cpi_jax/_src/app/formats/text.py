@@ -42,6 +42,13 @@ class Rows(NamedTuple):
         """The place of the first such row, if only a title comes before it."""
         return next((n for n, row in enumerate(self.cells[:TITLE_ROWS]) if wanted(row)), None)
 
+    def header(self, place: int) -> list[str]:
+        """That row, and a blank for the row names of R's `write.table`, which have no heading."""
+        below = self.cells[place : place + TITLE_ROWS]
+        width = max((len(row) for row in below if not row[0].startswith("#")), default=0)
+        unnamed = self.delimiter == " " and width == len(self.cells[place]) + 1
+        return [""] * unnamed + self.cells[place]
+
 
 class TextFile:
     def __init__(self, path: Path, encoding: str | None = None) -> None:

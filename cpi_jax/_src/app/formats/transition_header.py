@@ -36,7 +36,7 @@ class Header(NamedTuple):
 
 def find_header(file: TextFile) -> Header:
     rows, top = next(file.readings(_header_among, TITLE_ROWS + 1))
-    cells, line = rows.cells[top], rows.lines[top]
+    cells, line = rows.header(top), rows.lines[top]
     return Header(rows.delimiter, line, cells, _places(line, cells, _matches(cells)))
 
 

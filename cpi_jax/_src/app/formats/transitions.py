@@ -111,7 +111,7 @@ def _is_data(row: list[str], line: int, header: Header) -> bool:
     if len(row) > width:
         raise InputError(
             f"Line {line} has {len(row)} cells, but the header has {width}. A name or number "
-            f"that holds {header.delimiter!r} needs quotes, and a column of row names a heading."
+            f"that holds {header.delimiter!r} needs quotes."
         )
     return True
 
