@@ -29,29 +29,33 @@ def usual_tolerance(scale: Any, steps: Any) -> Any:
     return np.clip(32 * rounding_of(scale) * steps, 1e-9 * scale, 1e-3 * scale)
 
 
-def approach(model: Matrices, tolerance: float | None, max_iterations: int) -> Solution:
-    """Modified policy iteration, for as long as it makes quick progress."""
+def approach(model: Matrices, tolerance: float | None, max_iterations: int) -> list[Solution]:
+    """Modified policy iteration in every block, for as long as it makes quick progress."""
     states, steps = np.arange(len(model.rewards)), 1 / (1 - model.discount)
     values, q, before = np.zeros(len(states)), model.rewards, np.inf
     for iteration in range(PATIENCE + 1):
         actions = q.argmax(1)
         best = q[states, actions]
         estimate, error = model.extrapolated(best, best - values)
-        scale = abs(estimate).max()
+        scale = np.maximum.reduceat(abs(estimate), model.first)
         # V* and the greedy policy's values both lie within `error` of the estimate.
         error, usual = 2 * error + rounding_of(scale) * steps, usual_tolerance(scale, steps)
-        goal = max(usual if tolerance is None else tolerance, 1e-300)
-        going = error > goal and (error < 0.9 * before or iteration < WARM_UP)
-        if not going or iteration in (PATIENCE, max_iterations):
+        goal = np.maximum(usual if tolerance is None else tolerance, 1e-300)
+        going = (error > goal) & ((error < 0.9 * before) | (iteration < WARM_UP))
+        if not going.any() or iteration in (PATIENCE, max_iterations):
             break
-        accuracy = max(FORCING * error / (1 + iteration), goal / 8)
+        accuracy = np.maximum(FORCING * error / (1 + iteration), goal / 8)
         values = model.sweep(*model.following(actions), best, accuracy)
         q, before = model.action_values(values), error
-    return Solution(actions, estimate, error, usual, iteration)
+    blocks = map(slice, model.first, [*model.first[1:], None])
+    return [
+        Solution(actions[block], estimate[block], error[place], usual[place], iteration)
+        for place, block in enumerate(blocks)
+    ]
 
 
 def finish(model: Matrices, near: Solution, max_iterations: int) -> Solution:
-    """Policy iteration, until no action is better by more than rounding."""
+    """Policy iteration on one table, until no action is better by more than rounding."""
     actions, values, best = near.actions, near.values, np.full(len(near.values), -np.inf)
     if near.error > 1e-3 * abs(values).max():
         # The uniform policy's values point towards every reward, however far away it is.
@@ -73,7 +77,7 @@ def bounded(
     model: Matrices, actions: np.ndarray, values: np.ndarray, q: np.ndarray, iterations: int
 ) -> Solution:
     """With a bound on the error of any `values` and `actions`. `q` is one backup of the values."""
-    own, steps = q[np.arange(len(q)), actions], 1 / (1 - model.discount)
+    own, steps = q[np.arange(len(q)), actions], 1 / (1 - model.discount[0])
     residual, scale = abs(q.max(1) - values).max() + abs(own - values).max(), abs(values).max()
     error = (residual + rounding_of(scale)) * steps
     return Solution(actions, values, error, usual_tolerance(scale, steps), iterations)

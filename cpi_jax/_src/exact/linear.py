@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import weakref
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -18,19 +19,21 @@ Sparse: TypeAlias = scipy.sparse.csr_array
 
 @dataclasses.dataclass(frozen=True)
 class Matrices:
-    """A table's transitions and rewards.
+    """One table, or several as the blocks of one.
 
     Attributes:
         moves: row s·A + a holds γ·P(s′|s,a) for the outcomes that do not end the episode.
         rewards: `[states, actions]`, −∞ for an action that is not allowed.
         ending: `[states, actions]`, whether the episode can end.
-        discount: γ.
+        first, discount, ends: for each block, its first state, γ, and whether episodes can end.
     """
 
     moves: Sparse
     rewards: np.ndarray
     ending: np.ndarray
-    discount: float
+    first: np.ndarray
+    discount: np.ndarray
+    ends: np.ndarray
 
     @staticmethod
     def of(table: TabularMDP) -> "Matrices":
@@ -38,10 +41,27 @@ class Matrices:
             _KNOWN[table] = _matrices(table)
         return _KNOWN[table]
 
+    @staticmethod
+    def joined(parts: Sequence["Matrices"]) -> "Matrices":
+        """The models must have one block each, and one number of actions."""
+        if len(parts) == 1:
+            return parts[0]
+        first = np.cumsum([0, *(len(part.rewards) for part in parts)], dtype=np.int32)
+        starts = np.cumsum([0, *(part.moves.nnz for part in parts)], dtype=np.int32)
+        data = np.concatenate([part.moves.data for part in parts])
+        columns = np.concatenate([p.moves.indices + n for p, n in zip(parts, first, strict=False)])
+        rows = [part.moves.indptr[:-1] + n for part, n in zip(parts, starts, strict=False)]
+        rewards, ending, discount, ends = (
+            np.concatenate([getattr(part, name) for part in parts])
+            for name in ("rewards", "ending", "discount", "ends")
+        )
+        rows_and_end = np.concatenate([*rows, starts[-1:]])
+        moves = Sparse((data, columns, rows_and_end), shape=(rewards.size, len(rewards)))
+        return Matrices(moves, rewards, ending, first[:-1], discount, ends)
+
     @functools.cached_property
-    def ends(self) -> bool:
-        """Whether any episode can end."""
-        return bool(self.ending.any())
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.first, append=len(self.rewards))
 
     def action_values(self, values: np.ndarray) -> np.ndarray:
         """r + γPV, and −∞ for an action that is not allowed."""
@@ -61,39 +81,39 @@ class Matrices:
         pairs = np.arange(0, self.rewards.size, self.rewards.shape[1]) + actions
         return self.moves[pairs], self.rewards.ravel()[pairs]
 
-    def extrapolated(self, values: np.ndarray, change: np.ndarray) -> tuple[np.ndarray, float]:
-        """Where sweeps lead, if the last one made `change`; and the largest error of that.
+    def extrapolated(self, values: np.ndarray, change: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where sweeps lead, if the last one made `change`; and each block's largest error.
 
         All later changes lie between γᵏ times the least and the greatest of this one (MacQueen).
         """
-        low, high = change.min(), change.max()
-        if self.ends:
-            low, high = min(low, 0), max(high, 0)
+        low, high = (end.reduceat(change, self.first) for end in (np.minimum, np.maximum))
+        if self.ends.any():
+            low, high = np.where(self.ends, [np.minimum(low, 0), np.maximum(high, 0)], [low, high])
         half = self.discount / (1 - self.discount) / 2
-        return values + half * (low + high), half * (high - low)
+        return values + np.repeat(half * (low + high), self.sizes), half * (high - low)
 
     def solve(self, moves: Sparse, rewards: np.ndarray, guess: np.ndarray) -> np.ndarray:
         """The values of a discounted chain of this model, to rounding."""
         if len(rewards) > DIRECT_SIZE:
             if abs(rewards + moves @ guess - guess).max() <= 32 * EPSILON * abs(guess).max():
                 return guess
-            guess = self.sweep(moves, rewards, guess, 0)
+            guess = self.sweep(moves, rewards, guess, np.zeros(1))
         return solve_chain(moves, rewards, guess)
 
     def sweep(
-        self, moves: Sparse, rewards: np.ndarray, guess: np.ndarray, accuracy: float
+        self, moves: Sparse, rewards: np.ndarray, guess: np.ndarray, accuracy: np.ndarray
     ) -> np.ndarray:
-        """The values of a chain of this model, to `accuracy` if that comes quickly.
+        """The values of a chain of this model, to `accuracy` in each block if that comes quickly.
 
         A chain that mixes fast needs only a few sweeps, since what is left is nearly constant.
         """
-        values, before = guess, np.inf
+        values, before = guess, np.full(len(self.first), np.inf)
         while True:
             for _ in range(4):
                 previous, values = values, moves @ values
                 values += rewards
             better, error = self.extrapolated(values, values - previous)
-            if not accuracy < error < 0.8 * before:
+            if not ((error > accuracy) & (error < 0.8 * before)).any():
                 return better
             before = error
 
@@ -117,7 +137,9 @@ def _matrices(table: TabularMDP) -> Matrices:
         moves=Sparse(entries, shape=(mask.size, len(mask))),
         rewards=np.where(mask, rewards.reshape(mask.shape), -np.inf),
         ending=ending,
-        discount=discount,
+        first=np.zeros(1, int),
+        discount=np.array([discount]),
+        ends=np.array([ending.any()]),
     )
 
 

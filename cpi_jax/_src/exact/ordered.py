@@ -22,7 +22,7 @@ def sweep_outwards(
     model: Matrices, near: Solution, tolerance: float | None, max_iterations: int
 ) -> Solution:
     """Modified policy iteration, for about as long as a few factorisations would take."""
-    (count, width), gap = model.rewards.shape, 1 - model.discount
+    (count, width), gap = model.rewards.shape, 1 - model.discount[0]
     level, actions = _distances_and_way(model, near.values)
     classes = min(count // CLASS_SIZE, MOST_CLASSES)
     order = np.argsort((level % classes).astype(np.int8), kind="stable")
@@ -31,7 +31,7 @@ def sweep_outwards(
 
     # From below, so that good news wins as soon as it arrives.
     least = model.rewards[np.arange(count), actions].min()
-    values = np.full(count, (min(least, 0) if model.ends else least) / gap)
+    values = np.full(count, (min(least, 0) if model.ends[0] else least) / gap)
     firsts = np.arange(0, count * width, width)
     pairs, iteration = firsts + actions[order], near.iterations
     for _ in range(min(math.isqrt(count), max_iterations - iteration)):

@@ -1,7 +1,10 @@
 """Optimal values and policy evaluation in float64, on the host, whatever JAX's settings are."""
 
 import dataclasses
+import itertools
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, overload
 
 import numpy as np
@@ -13,7 +16,9 @@ from cpi_jax._src.policies.coerce import PolicyLike, as_table
 from cpi_jax._src.policies.schedule import Schedule
 from cpi_jax._src.world.table import TabularMDP, require_table
 
+BATCH_OUTCOMES = 2**20  # Small tables are solved together, so that each NumPy call has much to do.
 ITERATIONS = 10_000
+THREADS = 4  # Sparse products release the interpreter, but the rest of a round does not.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,7 +83,7 @@ def optimum(  # type: ignore[misc]
     horizon: int | None = None,
     max_iterations: int = ITERATIONS,
 ) -> Optimum | list[Optimum]:
-    """The optimum of a table, or of each in a list.
+    """The optimum of a table, or of each in a list, which with a tolerance is faster than a loop.
 
     On a table of costs, values here are in rewards: the negated costs.
 
@@ -102,8 +107,23 @@ def optimum(  # type: ignore[misc]
         asked = {"tolerance": tolerance is not None, "max_iterations": max_iterations != ITERATIONS}
         for name in filter(asked.get, asked):
             warn_of_no_effect(name, "a horizon is solved exactly, in one pass")
-    found = [_optimum(each, tolerance, max_iterations) for each in tables]
-    return found if several else found[0]
+
+    def solve(batch: list[TabularMDP]) -> list[Optimum]:
+        if batch[0].horizon is not None:
+            ends = [finite.optimum(batch[0], batch[0].horizon)]
+        elif batch[0].average:
+            ends = [average.optimum(batch[0], max_iterations)]
+        elif batch[0].discount == 1:
+            ends = [undiscounted.optimum(batch[0], max_iterations)]
+        else:
+            ends = _discounted(batch, tolerance, max_iterations)
+        return [_optimum(end, batch[0].num_actions, tolerance) for end in ends]
+
+    batches = _batches(tables)
+    if len(batches) == 1:
+        return solve(tables) if several else solve(tables)[0]
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, THREADS)) as threads:
+        return list(itertools.chain(*threads.map(solve, batches)))
 
 
 def occupancy(table: TabularMDP, policy: PolicyLike) -> np.ndarray:
@@ -116,29 +136,41 @@ def occupancy(table: TabularMDP, policy: PolicyLike) -> np.ndarray:
 
 
 def _discounted(
-    model: Matrices, tolerance: float | None, max_iterations: int
-) -> discounted.Solution:
+    batch: list[TabularMDP], tolerance: float | None, max_iterations: int
+) -> list[discounted.Solution]:
+    model = Matrices.joined(list(map(Matrices.of, batch)))
+
     def is_done(found: discounted.Solution) -> bool:
         return found.iterations >= max_iterations or found.error <= (tolerance or -1)
 
-    found = discounted.approach(model, tolerance, max_iterations)
-    slow = found.error > found.usual_tolerance and len(found.values) >= ordered.LEAST_STATES
-    if slow and not is_done(found):
-        found = ordered.sweep_outwards(model, found, tolerance, max_iterations)
-    return found if is_done(found) else discounted.finish(model, found, max_iterations)
+    def finished(table: TabularMDP, found: discounted.Solution) -> discounted.Solution:
+        slow = found.error > found.usual_tolerance and table.num_states >= ordered.LEAST_STATES
+        if slow and not is_done(found):
+            found = ordered.sweep_outwards(Matrices.of(table), found, tolerance, max_iterations)
+        return (
+            found
+            if is_done(found)
+            else discounted.finish(Matrices.of(table), found, max_iterations)
+        )
+
+    return list(map(finished, batch, discounted.approach(model, tolerance, max_iterations)))
 
 
-def _optimum(table: TabularMDP, tolerance: float | None, max_iterations: int) -> Optimum:
-    if table.horizon is not None:
-        end = finite.optimum(table, table.horizon)
-    elif table.average:
-        end = average.optimum(table, max_iterations)
-    elif table.discount == 1:
-        end = undiscounted.optimum(table, max_iterations)
-    else:
-        end = _discounted(Matrices.of(table), tolerance, max_iterations)
+def _batches(tables: list[TabularMDP]) -> list[list[TabularMDP]]:
+    """Runs of neighbours that can be the blocks of one model."""
+    filled = np.cumsum([len(table.pair) for table in tables]) // BATCH_OUTCOMES
+
+    def kind(place: int) -> Any:
+        apart = tables[place].horizon is not None or tables[place].discount == 1
+        return place if apart else (filled[place], tables[place].num_actions)
+
+    groups = itertools.groupby(range(len(tables)), kind)
+    return [[tables[place] for place in places] for _, places in groups]
+
+
+def _optimum(end: discounted.Solution, num_actions: int, tolerance: float | None) -> Optimum:
     timed = end.actions.ndim == 2
-    policy = np.zeros(table.mask.shape)
+    policy = np.zeros((len(end.values), num_actions))
     policy[np.arange(len(policy)), end.actions[0] if timed else end.actions] = 1
     return Optimum(
         policy=policy,
@@ -146,5 +178,5 @@ def _optimum(table: TabularMDP, tolerance: float | None, max_iterations: int) ->
         error_bound=float(end.error),
         converged=bool(end.error <= (end.usual_tolerance if tolerance is None else tolerance)),
         iterations=end.iterations,
-        schedule=Schedule(end.actions, table.num_actions) if timed else None,
+        schedule=Schedule(end.actions, num_actions) if timed else None,
     )

@@ -97,10 +97,10 @@ def _first_policy(table: TabularMDP, model: Matrices, can_rest: np.ndarray) -> n
             model,
             moves=going @ model.moves,
             rewards=np.where(np.isfinite(model.rewards), -1.0, -np.inf),
-            ending=model.ending | can_rest[:, None],
-            discount=NEARLY_ONE,
+            discount=np.array([NEARLY_ONE]),
+            ends=np.array([True]),
         )
-        quickest = finish(hurry, approach(hurry, None, 1000), 1000).actions
+        quickest = finish(hurry, approach(hurry, None, 1000)[0], 1000).actions
         return np.where(can_rest, rest, quickest)
     return actions
 
