@@ -6,7 +6,7 @@ from pathlib import Path
 
 project = html_title = "cpi-jax"
 root_doc = "docs/index"
-include_patterns = ["docs/*.md", "docs/*.rst", "experiments/*.md", "experiments/*/*.md"]
+include_patterns = ["CHANGELOG.md", "docs/*.*", "experiments/*.md", "experiments/*/*.md"]
 html_theme = "furo"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 myst_heading_anchors = 3
