@@ -6,7 +6,7 @@ PINS ?= $(shell sed -n '/^dependencies/,/^]/p' pyproject.toml | grep -o '[][a-z-
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup demo test test-all test-slow test-newest test-lowest lint docs benchmarks gpu
+.PHONY: setup demo test test-all test-slow test-newest test-lowest mistakes lint docs benchmarks gpu
 
 setup: $(VENV)/.installed
 
@@ -37,6 +37,9 @@ test-lowest:
 # gymnax would hold JAX back.
 test-newest:
 	$(MAKE) test-all PYTHON=$(NEWEST_PYTHON) VENV=.venv-newest EXTRAS=gymnasium,dask,onnx,dev
+
+mistakes: setup
+	$(BIN)/python experiments/mistakes.py
 
 lint: setup
 	$(BIN)/ruff check .

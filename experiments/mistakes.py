@@ -1,4 +1,4 @@
-"""Ways to void a certificate, each with the test that catches it: python experiments/mistakes.py
+"""Ways to void a certificate, each with the test that catches it: make mistakes
 
 Each mistake is put into a copy of the source, where its test must then fail.
 """
@@ -8,10 +8,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
+COMPILED = Path(".pytest_cache", "compiled")  # Shared with the tests, which have filled it.
 
 
 class Mistake(NamedTuple):
@@ -26,7 +28,7 @@ MISTAKES = {
         "methods/loop.py",
         "meter._replace(key=key).settle(lent)",
         "meter._replace(key=chooser_key).settle(lent)",
-        "certificate.py::test_no_two_blocks_of_a_run_share_a_key",
+        "certificate.py::test_no_two_samplers_of_a_run_share_a_key",
     ),
     "Looking repeatedly at a fixed-sample bound": Mistake(
         "stats/bounded.py",
@@ -35,9 +37,9 @@ MISTAKES = {
         "confidence.py::test_bounds_hold_at_all_times_at_once",
     ),
     "Not charging δ for every candidate": Mistake(
-        "certify/ladder.py",
-        "delta, ledger = ledger.open_bound(",
-        "delta, _ = ledger.open_bound(",
+        "gate/round.py",
+        "state.bounds + i32(~closing & (aim.steps > 0))",
+        "state.bounds",
         "certificate.py::test_every_bound_of_a_run_takes_a_share_of_delta_of_its_own",
     ),
     "Leaving out a return's cut tail": Mistake(
@@ -47,7 +49,7 @@ MISTAKES = {
         "estimators.py::test_a_cut_tail_is_bracketed_even_if_its_range_excludes_zero",
     ),
     "Leaving the cut in d out of the bound on OPT": Mistake(
-        "certify/optimality.py",
+        "methods/optimality.py",
         "highs[0] + bias",
         "highs[0]",
         "certificate.py::test_the_bound_on_opt_allows_for_what_lies_beyond_a_cut[walk]",
@@ -65,9 +67,9 @@ MISTAKES = {
         "cpi.py::test_continuing_from_another_policy_uses_other_samples",
     ),
     "Allowing each update its own margin under D": Mistake(
-        "certify/ladder.py",
-        "bar.first, candidate,",
-        "bar.policy, candidate,",
+        "gate/round.py",
+        "world.source(start=True), state.first,",
+        "world.source(start=True), state.policy,",
         "cpi.py::test_a_start_margin_holds_against_the_first_policy",
     ),
     "Keeping the first episodes to finish": Mistake(
@@ -137,7 +139,7 @@ MISTAKES = {
         "certificate.py::test_the_mean_of_many_repeats_stays_inside_its_bracket",
     ),
     "Certifying a step for which 1 − α is 1": Mistake(
-        "certify/optimality.py",
+        "methods/optimality.py",
         " - ROUNDING * width / (1 - discount)",
         "",
         "certificate.py::test_a_step_too_small_for_float32_is_not_certified",
@@ -149,9 +151,9 @@ MISTAKES = {
         "certificate.py::test_the_meter_counts_past_int32",
     ),
     "Not counting what compressing a full mixture loses": Mistake(
-        "certify/ladder.py",
-        "Trial(stage, bar.policy,",
-        "Trial(stage, self.base,",
+        "gate/round.py",
+        "claims = self._claims(state, closing)",
+        "base = self.world.making_room(state.policy, state.meter.key); claims = self._claims(state._replace(policy=base), closing)",
         "certificate.py::test_what_compressing_a_full_mixture_loses_counts_against_the_update",
     ),
     "Reusing a program after its code has changed": Mistake(
@@ -172,36 +174,17 @@ MISTAKES = {
         "if first.digest",
         "freezing.py::test_a_draw_is_caught_even_if_every_trace_agrees",
     ),
-    "Reporting the evaluation that picked the best policy": Mistake(
-        "certify/gate.py",
-        "select(linked, chain, closing.proved)",
-        "select(linked, chain, closing.proved._replace(gain=jnp.where(closing.replaced, "
-        "record.spending.accepted.gain + record.spending.best.gain, closing.proved.gain)))",
-        "audit.py::test_no_claim_is_false_for_learners_that_collapse_break_or_gamble",
-    ),
     "Skipping a sample that is too long to pay for": Mistake(
-        "certify/pairs.py",
-        "(pairs.valid.sum() == count)",
-        "pairs.valid.any()",
+        "gate/tally.py",
+        "(valid.sum() == asked)",
+        "valid.any()",
         "certify.py::test_a_horizon_that_cannot_be_paid_for_ends_the_test",
     ),
     "Averaging rewards over a geometric horizon": Mistake(
-        "certify/pairs.py",
+        "engine/returns.py",
         "(noise.action, noise.world)",
         "(noise.action,)",
         "certify.py::test_both_horizons_give_the_exact_gain_within_the_range",
-    ),
-    "Giving each closing test all of the δ that is left": Mistake(
-        "certify/closing.py",
-        "share * self.delta",
-        "self.delta",
-        "certificate.py::test_every_bound_of_a_run_takes_a_share_of_delta_of_its_own[learner]",
-    ),
-    "Crediting a challenger's bound to the policy that is kept": Mistake(
-        "certify/closing.py",
-        "select(last.replaced, self.proved, kept)",
-        "kept",
-        "gate.py::test_a_challenger_must_keep_the_start_margin",
     ),
     "Accepting a candidate after it has broken": Mistake(
         "engine/episodes.py",
@@ -215,17 +198,83 @@ MISTAKES = {
         "lanes.time >= 0",
         "criteria.py::test_sampled_returns_are_those_of_the_criterion[window-None]",
     ),
-    "Discounting a tail that is also cut at random": Mistake(
-        "engine/episodes.py",
-        "jnp.where(lanes.time < knee, discount, 1)",
-        "discount",
-        "criteria.py::test_sampled_returns_are_those_of_the_criterion[discount-None]",
+    "Reporting an estimate as the bound": Mistake(
+        "gate/round.py",
+        "gain=gain.lower[-1] + xp",
+        "gain=gain.value[-1] + xp",
+        "audit.py::test_no_claim_is_false_for_learners_that_collapse_break_or_gamble",
     ),
-    "Guarding an asymptotic bound by the spread of differences": Mistake(
-        "stats/asymptotic.py",
-        "if returns is None else f32(returns)",
-        "",
-        "asymptotic.py::test_the_guard_is_the_spread_of_returns_and_not_of_differences",
+    "Giving each claim all of its test's δ": Mistake(
+        "gate/testing.py",
+        "claim.share * levels",
+        "levels",
+        "certificate.py::test_every_bound_of_a_run_takes_a_share_of_delta_of_its_own[learner]",
+    ),
+    "Accepting a candidate of which only the first claim holds": Mistake(
+        "gate/round.py",
+        "passed = xp.all(xp.stack([each.holds for each in findings]))\n        accepted",
+        "passed = gain.holds\n        accepted",
+        "gate.py::test_a_learners_candidate_must_keep_the_start_margin",
+    ),
+    "Discounting rewards whose horizon is random": Mistake(
+        "engine/episodes.py",
+        "jnp.where(undiscounted, 1, f32(problem.discount))",
+        "f32(problem.discount)",
+        "certify.py::test_both_horizons_give_the_exact_gain_within_the_range",
+    ),
+    "Drawing the same episodes in every block": Mistake(
+        "gate/tally.py",
+        "key, tally.blocks, count",
+        "key, 0, count",
+        "certificate.py::test_each_block_of_a_test_is_new_and_both_policies_meet_it",
+    ),
+    "Testing from restarts what is claimed from starts": Mistake(
+        "gate/round.py",
+        "world.source(start=self.from_start)",
+        "world.source(start=False)",
+        "claims.py::test_what_loses_from_the_start_is_not_returned_unless_restarts_are_asked_for[learner]",
+    ),
+    "Returning a policy that loses from the start": Mistake(
+        "gate/round.py",
+        "f32(0 if self.guarded else -np.inf)",
+        "f32(-np.inf)",
+        "claims.py::test_on_a_table_the_start_is_guarded_exactly_by_both_drivers",
+    ),
+    "Reporting a floor that a sample has crossed": Mistake(
+        "stats/floored.py",
+        "enough & (self.rungs.low <= self.least[..., None])",
+        "enough",
+        "floored.py::test_a_loss_met_anywhere_lowers_the_floor_and_the_bound",
+    ),
+    "Counting the pilot that set the floors": Mistake(
+        "stats/floored.py",
+        "self._ladder(least, most))",
+        "self._ladder(least, most).add(lower, upper, valid))",
+        "floored.py::test_the_pilot_counts_in_no_bound",
+    ),
+    "Passing a floored test early": Mistake(
+        "gate/testing.py",
+        "aim = aim._replace(decided=aim.steps)",
+        "pass",
+        "floored.py::test_certify_spends_its_budget_and_so_meets_a_rare_loss",
+    ),
+    "Not looking beyond the window of an average": Mistake(
+        "gate/testing.py",
+        "holds &= ~aim.final | long_run.bears_out(claim.threshold)\n        lower = xp.where(is_gain, long_run.capping(lower[-1]), lower)",
+        "pass",
+        "average.py::UNSTABLE",
+    ),
+    "Paying for the report outside the budget": Mistake(
+        "app/runs/report.py",
+        "min(budget - result.simulator_steps, REPORT_STEPS * budget)",
+        "budget",
+        "claims.py::test_every_step_is_counted_and_within_the_budget",
+    ),
+    "Erasing the updates of a policy that is withdrawn": Mistake(
+        "app/runs/report.py",
+        "for index in range(int(run.updates))",
+        "for index in range(updates)",
+        "claims.py::test_on_a_table_the_start_is_guarded_exactly_by_both_drivers",
     ),
 }
 
@@ -235,11 +284,17 @@ def outcome(mistake):
     with tempfile.TemporaryDirectory() as copy:
         for folder in ("cpi_jax", "experiments", "tests"):
             shutil.copytree(ROOT / folder, Path(copy, folder))
+        shutil.copy(ROOT / "pyproject.toml", copy)
+        Path(copy, ".pytest_cache").mkdir()
+        Path(copy, COMPILED).symlink_to(ROOT / COMPILED)
         path = Path(copy, "cpi_jax/_src", mistake.file)
+        if (places := path.read_text().count(mistake.right)) != 1:
+            return f"NOT PLANTED: it has {places} places"
         path.write_text(path.read_text().replace(mistake.right, mistake.wrong))
         command = [sys.executable, "-m", "pytest", "-xq", "--tb=line", f"tests/test_{mistake.test}"]
         done = subprocess.run(command, cwd=copy, capture_output=True, text=True)
-    if done.returncode != 1 or re.search("(Name|Attribute|Syntax)Error", done.stdout):
+    # A test that merely crashes has not seen the mistake.
+    if done.returncode != 1 or re.search("(Name|Attribute|Syntax|Type)Error", done.stdout):
         return f"NOT CAUGHT (exit status {done.returncode})"
     return (
         "caught: " + next(line for line in done.stdout.splitlines() if line.startswith("E "))[4:90]
@@ -247,9 +302,11 @@ def outcome(mistake):
 
 
 if __name__ == "__main__":
-    outcomes = []
-    for name, mistake in MISTAKES.items():
-        if all(word in name for word in sys.argv[1:]):
-            outcomes.append(outcome(mistake))
-            print(f"{name}: {outcomes[-1]}", flush=True)
-    sys.exit(not all(found.startswith("caught") for found in outcomes))
+    (ROOT / COMPILED).mkdir(parents=True, exist_ok=True)
+    names = [name for name in MISTAKES if all(word in name for word in sys.argv[1:])]
+    missed = not names
+    with ThreadPoolExecutor(2) as pool:
+        for name, found in zip(names, pool.map(outcome, map(MISTAKES.get, names)), strict=True):
+            print(f"{name}: {found}", flush=True)
+            missed |= not found.startswith("caught")
+    sys.exit(missed)

@@ -55,10 +55,8 @@ def test_solve_save_evaluate_and_continue(cli):
     assert (found["states"], found["actions"]) == (list(range(10)), [0, 1, 2])
     assert found["certificate"]["first_order_gain_at_most"] < 2
     assert set(found["history"][0]) == {
-        "simulator_steps",
-        "restart_return",
-        "alpha",
-        "gain_at_least",
+        *("simulator_steps", "start_return", "restart_return", "alpha"),
+        *("gain_at_least", "over", "gain_from", "floor"),
     }
 
     figures = cli("plot run").split()

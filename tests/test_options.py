@@ -1,4 +1,4 @@
-"""No argument or flag is accepted and ignored: each changes the outcome, or is named in a message."""
+"""No argument or flag is accepted and ignored: each changes the outcome, or a message names it."""
 
 import pytest
 import typer.main

@@ -10,7 +10,7 @@ import pytest
 
 import cpi_jax
 from cpi_jax import InputError
-from cpi_jax._src.app.runs.report import _best_of_both, _contradicts
+from cpi_jax._src.app.runs.report import _contradicts
 from cpi_jax._src.app.runs.result import Update
 from cpi_jax._src.policies.mixture import Mixture
 from cpi_jax._src.policies.networks import Greedy
@@ -84,14 +84,6 @@ def test_an_exact_gain_below_the_bound_contradicts_it(result):
     for gain in (1.2, 1.3):
         report = dataclasses.replace(exact, restart_gain=gain)
         assert _contradicts(report, result.certificate) == (gain < 1.23456)
-
-
-def test_a_report_that_bounds_nothing_leaves_the_unseen_share(result):
-    gains = dict.fromkeys(["start_gain", "restart_gain"], 2.0)
-    nothing = dict.fromkeys(["start_gain_interval", "restart_gain_interval"], (-np.inf, np.inf))
-    report = dataclasses.replace(result, unseen_share=0.25, **gains, **nothing)
-    certificate = dataclasses.replace(result.certificate, unseen_share=0.004)
-    assert _best_of_both(report, certificate, alike=False)[1].unseen_share == 0.004
 
 
 def test_users_code_must_be_handed_back(result, tmp_path):

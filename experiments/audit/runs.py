@@ -79,7 +79,7 @@ def without_a_range(table, seed):
 
 
 def from_afar(table, seed):
-    """Real episodes begin in the state that restarts weigh least, and what follows counts little."""
+    """Real episodes begin in the state that restarts weigh least, and the rest counts little."""
     start = np.arange(table.num_states) == table.restart.argmin()
     return table.with_distributions(start=start).with_discount(0.3)
 

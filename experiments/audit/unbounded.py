@@ -1,8 +1,8 @@
 """Floored evidence where rewards have no bound: python -m experiments.audit.unbounded
 
 Each run of `cpi` is offered one candidate, whose gains have a known distribution. It is false if it
-overstates their mean above its floor, or understates the share below it. On the queue only the plain
-mean is known, so there a run counts as false if it overstates that, which is stricter.
+overstates their mean above its floor, or understates the share below it. On the queue only the
+plain mean is known, so there a run counts as false if it overstates that, which is stricter.
 """
 
 import functools

@@ -1,7 +1,7 @@
 """Control flow for code that has two drivers.
 
-Under `run` a round is traced into one program. Under `solve` the same round runs in Python, on NumPy
-arrays, and only its kernels are compiled. Code that uses `xp`, `loop`, `branch` and `each` is
+Under `run` a round is traced into one program. Under `solve` the same round runs in Python, on
+NumPy arrays, and only its kernels are compiled. Code that uses `xp`, `loop`, `branch` and `each` is
 written once for both.
 """
 

@@ -67,10 +67,8 @@ def zipkin(*, demand: str = "poisson", penalty: float = 4.0, lead_time: int = 4)
     in `lost_sales`. The largest order is the demand's 99th percentile, or its critical fractile if
     that is more: no optimal order is larger. The usual rule is the best base-stock level.
     """
-    penalty, lead_time = (
-        check_number("penalty", penalty, 0, 1e6),
-        check_count("lead_time", lead_time, 1, 100),
-    )
+    penalty = check_number("penalty", penalty, 0, 1e6)
+    lead_time = check_count("lead_time", lead_time, 1, 100)
     from scipy.special import pdtrc
 
     counts, poisson = np.arange(128), check_choice("demand", demand, DEMANDS) == "poisson"

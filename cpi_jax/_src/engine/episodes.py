@@ -1,6 +1,6 @@
 """Independent episodes, for every test and estimate.
 
-A lane holds one episode, or a branch for each possible first action, all on the same random numbers.
+A lane holds one episode, or a branch for each possible first action, on the same random numbers.
 """
 
 import functools

@@ -89,8 +89,9 @@ def sample_returns(problem: MDP, policy: Policy, draw: Draw, block: int, lanes: 
         own = lookup(lengths, jnp.minimum(index, block - 1))
         return Launch(jax.vmap(problem.draw_restart)(noise), own)
 
-    meter, options = Meter.of(key, 0), {"undiscounted": averaged, "lanes": lanes}
-    episodes, meter = roll_out(problem, policy, launch, meter, count, block, **options)
+    episodes, meter = roll_out(
+        problem, policy, launch, Meter.of(key, 0), count, block, undiscounted=averaged, lanes=lanes
+    )
     found = episodes.total[:, 0], episodes.lower[:, 0], episodes.upper[:, 0]
     if problem.is_as_in_the_paper:
         mean, slack = found[0] / ((1 - f32(problem.discount)) * f32(lengths)), _slack(problem)

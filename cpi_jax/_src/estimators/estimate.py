@@ -212,7 +212,7 @@ def checked(outcome: tuple[Any, Meter]) -> Any:
 def gather_fixed(
     world: World, policies: list[Policy], source: Source, meter: Meter, count: Any, delta: Scalar
 ) -> tuple[Tally, Meter]:
-    """Each policy's return, and a pair's gain, from `count` episodes or as many as can be paid for."""
+    """Each policy's return and a pair's gain, from `count` episodes or all that can be paid for."""
     levels = xp.full((2, 2 * len(policies) - 1), delta / 2, xp.float32)
     planned = 0 if world.thrifty else xp.maximum(2.5 * f32(count), 2500)
     empty = Tally.empty(world, len(policies), levels)

@@ -20,7 +20,7 @@ LATER = 32  # Under `jit`, a window this many times as late stands for the long 
 
 
 def start_gain(table: TabularMDP, baseline: Policy, candidate: Policy) -> tuple[Any, Any]:
-    """The gain, and a bound on its error. For an average, the less of the window's and the long run's."""
+    """The gain and a bound on its error. An average's is the less of window's and long run's."""
     windows = [table]
     if not is_host_driven():
         if table.average:
@@ -30,7 +30,7 @@ def start_gain(table: TabularMDP, baseline: Policy, candidate: Policy) -> tuple[
         return gain, 2 * ROUNDING * abs(values).max() * f32(table.criterion.steps)
     with driven_by(None):
         rows = [as_table(table, each) for each in (baseline, candidate)]
-        solvers = [solver.values, *[finite.window_values] * table.average]
+        solvers: list[Any] = [solver.values, *[finite.window_values] * table.average]
         found = np.array([[solve(table, each) for each in rows] for solve in solvers])
     gain, size = ((found[:, 1] - found[:, 0]) @ table.start).min(), abs(found).max()
     # The solver's own noise is no loss.

@@ -1,4 +1,4 @@
-"""Forecasts of what a test could show. They steer how steps are spent, and no claim rests on them."""
+"""Forecasts of what a test could show. They steer the spending, and no claim rests on them."""
 
 from typing import Any, NamedTuple
 

@@ -151,12 +151,12 @@ class Gate:
     def _test(
         self, state: State, claims: list[Claim], selection: Selection, is_new: Any, closing: Any
     ) -> tuple[State, list[Finding]]:
-        """Each test's share of δ is set before its samples are drawn. The last has all that is left."""
+        """Each test's share of δ is set before its samples are drawn. The last has the rest."""
         progress, meter, proved = state.progress, state.meter, state.proved
         aim = self.schedule.aim(progress, selection, claims[0].threshold, meter)
         aim = select(closing, self.schedule.closing_aim(progress, meter), aim)
         again = closing & ~is_new & (state.updates > 0)
-        aim = Aim(*(f32(xp.where(is_new | again, steps, 0)) for steps in aim[:3]), closing)
+        aim = select(is_new | again, aim, Aim(f32(0), f32(0), f32(0), closing))
         left = unspent(self.delta, state.bounds) / (1 if self.stop_rule is None else 2)
         delta = f32(xp.where(closing, left, share_of(self.delta, state.bounds)))
 
@@ -227,10 +227,8 @@ class Gate:
             differs = (state.updates > 0) & ~world.restarts_at_start
             exact = lambda: world.exact_start_gain(state.first, state.policy)  # noqa: E731
             gain, error = branch(differs, exact, lambda: (proved.start.gain, f32(0)))
-            proved, safe = (
-                proved._replace(start=Bound.of(gain - error)),
-                gain >= self._least_start_gain,
-            )
+            proved = proved._replace(start=Bound.of(gain - error))
+            safe = gain >= self._least_start_gain
         else:
             safe = proved.start.gain >= self._least_start_gain
         passed = no if findings is None else xp.all(xp.stack([each.holds for each in findings]))
@@ -259,10 +257,8 @@ class Gate:
 
     def _next(self, state: State, closed: Any, outcome: Outcome) -> State:
         """With the next round's effort, and any reason to close the run or to stop it."""
-        ending, progress = (
-            state.progress.ending,
-            self.schedule.after(state.progress, outcome, state.meter),
-        )
+        ending = state.progress.ending
+        progress = self.schedule.after(state.progress, outcome, state.meter)
         full = first_reason({Stop.ITERATIONS: state.updates >= self.max_updates})
         for reason in (full, ending):  # The later outranks the earlier.
             progress = progress._replace(

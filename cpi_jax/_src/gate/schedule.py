@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from cpi_jax._src.base.control import xp
-from cpi_jax._src.base.pytree import Scalar, f32, i32
+from cpi_jax._src.base.pytree import Scalar, f32, i32, select
 from cpi_jax._src.engine.meter import Meter
 from cpi_jax._src.gate.long_run import LONG_RUN_SHARE
 from cpi_jax._src.gate.outlook import FEWEST_PAIRS, Outlook
@@ -117,9 +117,7 @@ class Doubling:
         steps = xp.minimum(self.BOUNDING * progress.effort, meter.left)
         searching = xp.minimum(self.SEARCHING * progress.effort, steps / 4)
         last = self._last_steps(progress, meter)
-        return xp.where(progress.closing, last, steps), xp.where(
-            progress.closing, last / 4, searching
-        )
+        return select(progress.closing, (last, last / 4), (steps, searching))
 
     def after(self, progress: Progress, outcome: Outcome, meter: Meter) -> Progress:
         budget, effort, failed = meter.limit.rounded(), progress.effort, ~outcome.accepted
@@ -171,12 +169,11 @@ class Steady:
     # Of the budget: each candidate's in a selection and in the last one, all tests but the last,
     # and a bound on OPT.
     SELECTING, LAST_SELECTING, TESTING, BOUNDING = 0.001, 0.005, 0.03, 0.03
-    SHARES = np.float32([0.04, 0.06, 0.08, 0.11, 0.15, 0.2, 0.27, 0.35, 0.45, 0.55, 0.65])
+    SHARES = np.array([0.04, 0.06, 0.08, 0.11, 0.15, 0.2, 0.27, 0.35, 0.45, 0.55, 0.65], np.float32)
     USUAL_SHARE, BLIND_SHARE = 0.11, 0.3  # Without an estimate; and if none will come in time.
     FLOORED_SHARE = 0.15  # The least without a range, since only episodes can meet a rare loss.
-    PRICE_OF_LEARNING = (
-        0.8  # A share of the budget tests if it proves this times as much of the gain.
-    )
+    # A share of the budget goes to the test if it proves this times as large a share of the gain.
+    PRICE_OF_LEARNING = 0.8
 
     def first(self, meter: Meter) -> Progress:
         blind = xp.maximum(self.BLIND_SHARE, self._least_share(2 * self.world.episode_steps, meter))
@@ -194,7 +191,7 @@ class Steady:
         return Plan(effort, learning, xp.where(due | progress.closing, episodes, 0))
 
     def aim(self, progress: Progress, selection: Selection, threshold: Any, meter: Meter) -> Aim:
-        """The closing test is the better use of any step, so this one is made only if it is cheap."""
+        """The closing test is the better use of any step, so this one is made only if cheap."""
         budget, outlook = meter.limit.rounded(), selection.outlook
         steps = xp.maximum(self.TESTING * budget - progress.tested, 0)
         needed = outlook.steps_to_show(self.world, outlook.plus(0) - threshold, 0.002)

@@ -1,4 +1,4 @@
-"""All that the gate sees of a problem. It cannot tell a table from a simulator or an environment."""
+"""All that the gate sees of a problem. It cannot tell a simulator from an environment."""
 
 from typing import Any
 
@@ -47,7 +47,7 @@ class World(Pytree):
         seen: Any,
         ended: Any,
     ) -> Draw:
-        """For up to `count` episodes within `steps`, given the share of `seen` ones that `ended`."""
+        """For up to `count` episodes within `steps`, if a share `ended` of those `seen` did."""
         averaged = self._may_average & (ended <= MOST_ENDED)
         length = self._length(source, seen + count)
         # Ask for fewer than could be paid for, since a random horizon that cannot be ends a test.

@@ -52,7 +52,7 @@ class Info(Pytree):
             policy's entropy there, and the KL divergence of its last gradient update.
     """
 
-    updated: jax.Array
+    updated: Any
     _: dataclasses.KW_ONLY
     alpha: Any = UNKNOWN
     gain_at_least: Any = UNKNOWN

@@ -42,7 +42,8 @@ class Chooser(Pytree, abc.ABC):
         self, problem: MDP, policy: Policy, memory: Any, meter: Meter, effort: jax.Array
     ) -> tuple[Policy, Any, Meter, Info]:
         """`choose`, and the figures of any learning that it did."""
-        return *call_extension(self.choose, problem, policy, memory, meter, effort), Info(False)
+        policy, memory, meter = call_extension(self.choose, problem, policy, memory, meter, effort)
+        return policy, memory, meter, Info(False)
 
     @abc.abstractmethod
     def choose(

@@ -53,7 +53,7 @@ class Proposal(NamedTuple):
 
 
 class Decision(NamedTuple):
-    """If `info.updated`, the proposal is mixed in by `info.alpha`. Any of `endings` ends the run."""
+    """If `info.updated`, the proposal is mixed in by `info.alpha`. Any ending ends the run."""
 
     info: Info
     endings: dict[Stop, Any]

@@ -103,9 +103,9 @@ class CPI(CertifyingAlgorithm, kw_only=True):
         own, start, slope, looked_ahead = state.proved
         margin = f32(np.inf if self.start_margin is None else self.start_margin)
         bounds = own.gain, slope, margin, start.gain
+        gain, slope, margin, start_gain = select(state.meter.faults == 0, bounds, (np.nan,) * 4)
         return Claims(
-            f32(self.delta),
-            *(xp.where(state.meter.faults == 0, bound, np.nan) for bound in bounds),
+            *(f32(self.delta), f32(gain), f32(slope), f32(margin), f32(start_gain)),
             gain_from=state.gain_from,
             floor=own.floor.level,
             unseen_share=own.floor.unseen_share,

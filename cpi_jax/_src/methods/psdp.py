@@ -74,10 +74,8 @@ class PSDP(Algorithm, kw_only=True):
         greedy = self.chooser.greedy_on(
             table, state.values, table.restart_distribution(), key
         ).table
-        actions, length = (
-            state.actions.at[state.length].set(i32(greedy.argmax(1))),
-            state.length + 1,
-        )
+        actions = state.actions.at[state.length].set(i32(greedy.argmax(1)))
+        length = state.length + 1
         passage = f32(jnp.dot(transition_matrix(table, greedy), state.passage, precision="highest"))
         after = PSDPState(
             policy=_stationary(table, actions, length, passage, greedy),

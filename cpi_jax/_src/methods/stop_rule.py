@@ -42,9 +42,8 @@ class StopRule:
         stepping = ~closing & proposal.sound & state.policy.has_room() & self.may_step
         steps, search_steps = self.schedule.bounding_steps(progress, state.meter)
         greedy_target = xp.where(stepping, self.accuracy / 3, np.inf)
-        plan = Plan(
-            *map(f32, (2 * self.accuracy, greedy_target, search_steps, steps * wanted)), closing
-        )
+        targets = f32(2 * self.accuracy), f32(greedy_target)
+        plan = Plan(*targets, f32(search_steps), f32(steps * wanted), closing)
         delta = f32(xp.where(closing, self.delta / 2, self.delta))  # The closing test had the rest.
         given = World(self.problem, self.block), state.policy, proposal.newcomer, plan, delta
         found, bounds, meter = branch(
@@ -56,11 +55,10 @@ class StopRule:
         slope = xp.minimum(
             state.proved.slope, found.best_at_most / (1 - f32(self.problem.discount))
         )
+        ending = i32(xp.where(converged, Stop.CONVERGED, progress.ending))
         state = state._replace(
             proved=state.proved._replace(slope=slope),
-            progress=progress._replace(
-                ending=i32(xp.where(converged, Stop.CONVERGED, progress.ending))
-            ),
+            progress=progress._replace(ending=ending),
             bounds=bounds,
             meter=meter,
         )
@@ -86,5 +84,7 @@ class StopRule:
 
 
 @parallel_kernel
-def _bounding(world: World, *arguments: Any) -> Any:
-    return bound_advantages(world._problem, *arguments, world.block)
+def _bounding(
+    world: World, policy: Any, greedy: Any, plan: Plan, delta: Any, bounds: Any, meter: Any
+) -> Any:
+    return bound_advantages(world._problem, policy, greedy, plan, delta, bounds, meter, world.block)

@@ -100,10 +100,8 @@ class PythonRule(Code):
             arrays, build = [*map(np.array, seen.layout.columns(records))], seen.layout.nested
         else:
             leaves, structure = jax.tree.flatten(seen)
-            arrays, build = (
-                [leaf[rows] for leaf in leaves],
-                functools.partial(jax.tree.unflatten, structure),
-            )
+            arrays = [leaf[rows] for leaf in leaves]
+            build = functools.partial(jax.tree.unflatten, structure)
         if hasattr(self.source, "predict"):
             answers = _predicted(self.source, build(arrays), masks[rows])
         else:

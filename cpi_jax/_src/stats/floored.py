@@ -20,12 +20,12 @@ PILOT, FEWEST_SAMPLES = 10, 40
 # How far each rung lies beyond the pilot's samples, as a multiple of their spread.
 RUNGS = 2.0 ** np.array([-1, 0, 1, 2, 4, 6, 8, 10, 12, 14, 17, 20, 23], np.float32)
 # Of δ, for a rung's bound and again for its unseen share. Each set sums to less than ½.
-SHARES = np.float32([1 / (2 * (k + 1) * (k + 2)) for k in range(len(RUNGS))])
+SHARES = np.array([1 / (2 * (k + 1) * (k + 2)) for k in range(len(RUNGS))], np.float32)
 LEAST_SPREAD, STAND_IN = 2.0**-16, 2.0**-6  # Of the size of the samples.
 
 
 class Floor(NamedTuple):
-    """At most `unseen_share` of all samples lie beyond `level`. The bound counts them as `level`."""
+    """At most `unseen_share` of all samples lie beyond `level`. The bound counts them as that."""
 
     level: Any
     unseen_share: Any
@@ -62,8 +62,8 @@ class Floored(Pytree):
         least = jnp.minimum(self.least, jnp.where(valid, lower, jnp.inf).min(-1))
         most = jnp.maximum(self.most, jnp.where(valid, upper, -jnp.inf).max(-1))
         limits = self.rungs.low[..., None], self.rungs.high[..., None]
-        clipped = (jnp.clip(end[..., None, :], *limits) for end in (lower, upper))
-        rungs = select(self.piloted, self.rungs.add(*clipped, valid), self._ladder(least, most))
+        lower, upper = (jnp.clip(end[..., None, :], *limits) for end in (lower, upper))
+        rungs = select(self.piloted, self.rungs.add(lower, upper, valid), self._ladder(least, most))
         return Floored(rungs, least, most, self.piloted | jnp.any(valid))
 
     def bounds(self, delta: Any) -> tuple[jax.Array, jax.Array]:

@@ -163,7 +163,7 @@ class MDP(Pytree, abc.ABC, kw_only=True):
         return self._restated(discount=1.0, average=True, warm_up=warm_up, window=window)
 
     def with_floored_evidence(self) -> Self:
-        """The same problem, with bounds that ignore its range, as those of one without a range do."""
+        """The same problem, with the bounds that it would have without a range."""
         return self._replace(floored=True)
 
     def for_learning(self) -> Self:

@@ -42,10 +42,8 @@ def read_transitions(
     paid = "cost" if "cost" in columns else "reward"
     extras = _extras(columns, len(state_labels))
     columns = _transitions_only(columns, paid)
-    terminated, lines = (
-        columns.get("terminated", np.zeros(len(columns[paid]), bool)),
-        columns["line"],
-    )
+    terminated = columns.get("terminated", np.zeros(len(columns[paid]), bool))
+    lines = columns["line"]
     parts = (columns[name] for name in ("state", "action", "next_state", "probability", paid))
     return Listing(
         Outcomes(*parts, terminated),  # type: ignore[call-arg]

@@ -16,11 +16,15 @@ NO_SIGNAL = (
 OFFSET_RATIO = 1000
 TEST_SHARE = 0.2  # Of a budget, what a closing test can count on.
 SEARCH = "a larger budget, wider restarts or another chooser"
+ENDED_FIRST = {
+    "converged": "The run converged first.",
+    "interrupted": "The run was interrupted first.",
+}
 SETBACKS = {
     Setback.FROM_START: (
-        "The policy that was found gains from restarts, but was not shown to do as well as the first "
-        'from the start. Restart nearer to the start, as with_restart("start") does, or raise the '
-        'budget. If only restarts matter, give gain_from="restart".'
+        "The policy that was found gains from restarts, but was not shown to do as well as the "
+        'first from the start. Restart nearer to the start, as with_restart("start") does, or '
+        'raise the budget. If only restarts matter, give gain_from="restart".'
     ),
     Setback.LONG_RUN: (
         "The best candidate's {gain} did not last in much longer episodes. It may make the system "
@@ -45,13 +49,13 @@ def _cause(problem: MDP, review: Review, result: Result, budget: int) -> str:
     gain, error, worst, steps = map(float, (review.gain, review.error, review.worst, review.steps))
     noun = gain_noun(result)
     found = f"The best candidate had an estimated {noun} of {gain:.3g} ± {2 * error:.2g}"
-    if result.stop_reason in ("converged", "interrupted"):
-        return f"The run {'converged' if result.stop_reason == 'converged' else 'was interrupted'} first."
+    if result.stop_reason in ENDED_FIRST:
+        return ENDED_FIRST[result.stop_reason]
     if (offset := _shared_offset(problem)) is not None:
         return (
-            f"The {result.objective}s share an offset of about {offset:.3g}, in which float32 loses "
-            "their differences. Subtract it: if episodes all last equally long, the best policy "
-            "stays the same."
+            f"The {result.objective}s share an offset of about {offset:.3g}, in which float32 "
+            "loses their differences. Subtract it: if episodes all last equally long, the best "
+            "policy stays the same."
         )
     if review.setback == Setback.FROM_START or (review.setback and gain > 0):
         return SETBACKS[Setback(int(review.setback))].format(gain=noun)
@@ -60,21 +64,28 @@ def _cause(problem: MDP, review: Review, result: Result, budget: int) -> str:
     if math.isnan(gain):
         return f"No other policy was proposed that the budget could test. Try {SEARCH}."
     if not problem.bounded and review.rare_loss:
-        return f"{found}, and lost {-worst:.3g} in one episode. Such a rare loss can outweigh any {noun}."
+        loss = f"lost {-worst:.3g} in one episode"
+        return f"{found}, and {loss}. Such a rare loss can outweigh any {noun}."
     if gain < -2 * error:
         return (
             f"The learner failed to match the first policy. {found}, so no number of steps would "
             f"pass it. Try {SEARCH}."
         )
     if gain <= 2 * error:
-        return f"{found}, which may be mere noise. Either the first policy is nearly the best, or the learner needs {SEARCH}."
+        return (
+            f"{found}, which may be mere noise. Either the first policy is nearly the best, or "
+            f"the learner needs {SEARCH}."
+        )
     why = (
         f"{found}, but a test would need about {steps:.1e} steps to show it. Try a budget of "
         f"{_rounded_up(max(steps / TEST_SHARE, 2 * budget)):.0e}."
     )
     if problem.bounded:
         width = float(problem.return_width())
-        why += f" A test pays for the whole range of returns, {width:.4g}: narrow it, or use floored evidence."
+        why += (
+            f" A test pays for the whole range of returns, {width:.4g}: narrow it, or use floored "
+            "evidence."
+        )
     if problem.average:
         why += " A shorter warm-up and window make each episode cheaper."
     if result.certificate and result.certificate.start_loss_at_most is not None:

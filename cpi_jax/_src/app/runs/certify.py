@@ -59,10 +59,8 @@ def certify(
     policies = [as_policy(problem, baseline), as_policy(problem, candidate)]
     problem.require_samplable()
     margin, delta = check_number("margin", margin), check_number("delta", delta, 1e-30, 1, "[)")
-    budget, gain_from = (
-        check_count("budget", budget, 1, LARGEST),
-        check_choice("gain_from", gain_from, SOURCES),
-    )
+    budget = check_count("budget", budget, 1, LARGEST)
+    gain_from = check_choice("gain_from", gain_from, SOURCES)
     forget()
     with driven_by(Compiler((problem, policies), budget)):
         world, meter = World(problem), Meter.of(own_key(seed, "certify", policies), budget)

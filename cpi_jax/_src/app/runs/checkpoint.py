@@ -32,7 +32,7 @@ VERSION = 3
 LEAST_INTERVAL = 1.0  # Seconds between writes.
 COST_SHARE = 0.02  # The most of a run's time to spend on them.
 
-# For each name, the path in a `Run` of its array, or of its group of arrays. The first match counts.
+# For each name, the path in a `Run` of its array or group of arrays. The first match counts.
 PLACES = {
     "steps": "state.meter.spent",
     "key": "state.meter.key",

@@ -99,7 +99,8 @@ def sampled(
     `effort` is the steps of the whole call, by which its kernels are compiled.
     """
     problem, known = world._problem, dict(known or {})
-    fields = terms_of(problem) | {"evidence": evidence_of(problem), "warnings": problem.remarks}
+    fields: dict[str, Any] = terms_of(problem)
+    fields |= {"evidence": evidence_of(problem), "warnings": problem.remarks}
     with driven_by(Compiler((problem, policies), effort)):
         alike, spent = bool(world.restarts_at_start), 0
         missing = [name for name in ("start", "restart")[: 2 - alike] if name not in known]
@@ -117,9 +118,8 @@ def sampled(
                 if problem.average and steps == LARGEST:
                     drift, meter = _drift(world, policies, tally, meter)
                     fields["warnings"] += drift
-            if unseen := np.nan_to_num(
-                [tally.floor.unseen_share, tally.ceiling.unseen_share]
-            ).max():
+            shares = np.nan_to_num([tally.floor.unseen_share, tally.ceiling.unseen_share])
+            if unseen := shares.max():
                 fields["unseen_share"] = max(float(unseen), fields.get("unseen_share", 0))
             spent += int(meter.spent)
     if alike:
@@ -129,11 +129,11 @@ def sampled(
 
 def figures_of(problem: MDP, source: str, value: Any, lower: Any, upper: Any) -> dict[str, Any]:
     """An `Evaluation`'s fields for one distribution, from the rows of a `Tally`."""
-    fields = {}
+    fields: dict[str, Any] = {}
     for quantity, row in ({"return": 0} if len(value) == 1 else {"return": 1, "gain": 2}).items():
         low, high = float(lower[row]), float(upper[row])
-        found = float(np.clip(value[row], min(low, high), high)), (low, high)
-        found = found if quantity == "gain" else (in_units(problem, each) for each in found)
+        found: list[Any] = [float(np.clip(value[row], min(low, high), high)), (low, high)]
+        found = found if quantity == "gain" else [in_units(problem, each) for each in found]
         fields[f"{source}_{quantity}"], fields[f"{source}_{quantity}_interval"] = found
     return fields
 

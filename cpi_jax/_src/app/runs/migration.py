@@ -40,7 +40,7 @@ ADDED = "learner.rounds", "learner.warm_up"  # Version 1 lacks these.
 
 
 def defaults_in(version: int) -> dict[str, Any]:
-    """Those of `cpi` that have changed since. What was begun with them stores them, and keeps them."""
+    """Those of `cpi` that have changed since. What was begun with them keeps them."""
     return {"chooser": "policy-search", "first_order": True} if version == 1 else {}
 
 

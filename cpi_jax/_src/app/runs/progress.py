@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar in a terminal or a notebook, and a line now and then in a log."""
+"""Progress on standard error: a bar in a terminal or a notebook, and now and then a line of log."""
 
 import contextlib
 import sys

@@ -46,7 +46,7 @@ def keeping_steps_to_report(inputs: Inputs) -> Inputs:
 
 
 def result_of(inputs: Inputs, run: Run, returns: Returns | None, seed: int, budget: int) -> Result:
-    """The report on `run`, whose arrays are on the host. It spends only what is left of `budget`."""
+    """The report on `run`, whose arrays are on the host. It spends only the rest of `budget`."""
     problem, algorithm = inputs.problem, inputs.algorithm
     result, review = unevaluated(run, returns), run._review
     certificate, unchanged = result.certificate, _keeps_first_policy(run)
@@ -112,10 +112,8 @@ def curve_of(terms: Any, run: Run) -> dict[str, np.ndarray]:
     curve = {
         name: np.asarray(column, float)[: run._rounds] for name, column in vars(run._curve).items()
     }
-    accepted, first_update = (
-        curve["accepted_return"],
-        np.append(np.isfinite(curve["alpha"]), True).argmax(),
-    )
+    accepted = curve["accepted_return"]
+    first_update = np.append(np.isfinite(curve["alpha"]), True).argmax()
     if (known := np.isfinite(accepted[:first_update])).any():  # It was the same policy before then.
         accepted[: known.argmax()] = accepted[known.argmax()]
     return curve | {
@@ -216,9 +214,8 @@ def _start_warnings(report: Evaluation, certificate: Certificate | None) -> tupl
     if shown or not gain < -1e-6 * abs(report.start_return):
         return ()
     verb = "is" if interval is None or interval[1] < 0 else "may be"
-    return (
-        f"From the start distribution the new policy {verb} worse than the first, by about {-gain:.4g}.",
-    )
+    worse = f"{verb} worse than the first, by about {-gain:.4g}"
+    return (f"From the start distribution the new policy {worse}.",)
 
 
 def _finite(value: Any) -> float | None:

@@ -232,7 +232,7 @@ class Result(Evaluation):
     def curve(self) -> "pandas.DataFrame":
         """A row for each round, with NaN where a figure does not apply.
 
-        `steps` are those so far. `learner_return` and `entropy` are from the learner's own rollouts,
+        `steps` are those so far. `learner_return` and `entropy` are from the learner's rollouts,
         which begin at restarts and explore, and `kl` is the size of its last update.
         `accepted_return` and `gain_at_least` are of the accepted policy, from where the
         certificate's gain is. `alpha` is the step that the round took.

@@ -50,15 +50,16 @@ def solve(
         problem: a `Problem`, a table, or what `from_gymnasium` returns.
         seed: from 0 to 2⁶⁴ − 1. It decides every random number of the run.
         algorithm: default `CPI()`.
-        budget: the most simulator steps, the report's included. Default: 1e9 on a table without features, else 5e7; for
-            the policy gradients 1e8 and 1e7. On a Gymnasium environment it is 1e6.
+        budget: the most simulator steps, the report's included. Default: 1e9 on a table without
+            features, else 5e7; for the policy gradients 1e8 and 1e7. On a Gymnasium environment
+            it is 1e6.
         init: the first policy: a `Policy`, a function of the observation, or a states × actions
             table. Default: uniform.
         checkpoint: a file in which to keep the run's state. The same call then resumes from it.
             On a CPU and a JAX simulator or table, it ends as an undisturbed one would.
         progress: called after every round with the steps spent, the budget and the updates made.
             Default: a progress bar, in a terminal or a notebook.
-        callback: called after every round with a dict of floats, the new row of the result's `curve`.
+        callback: called after every round with the new row of the result's `curve`, as a dict.
 
     Returns:
         The policy, its certificate, and its returns beside those of the first policy. `print` gives

@@ -150,7 +150,8 @@ def _what_happened(result: Result) -> str:
         return "No policy was proved better, so you keep the first policy."
     source = _source(certificate)
     least = rounded(certificate.gain_at_least, down=True)
-    sentence = f"A better policy was found: its {gain_noun(result)} from {SOURCES[source]} is at least {least}"
+    gain = f"{gain_noun(result)} from {SOURCES[source]}"
+    sentence = f"A better policy was found: its {gain} is at least {least}"
     if certificate.floor is not None:
         sentence += (
             f", unless it has losses rarer than 1 episode in {_one_in(certificate.unseen_share)}"
@@ -178,16 +179,15 @@ def _claims_of_a_run(certificate: Certificate) -> list[str]:
 def _claim(
     certificate: Certificate, source: str, bound: float, floor: float | None, unseen: float | None
 ) -> str:
-    gain, other = (
-        gain_noun(certificate),
-        "baseline" if certificate.updates is None else "first policy",
-    )
-    claim = f"from {SOURCES[source]}, the {gain} in {measure(certificate)} over the {other} is at least "
-    claim += rounded(bound, down=True)
+    gain = gain_noun(certificate)
+    other = "baseline" if certificate.updates is None else "first policy"
+    claim = f"from {SOURCES[source]}, the {gain} in {measure(certificate)} over the {other}"
+    claim += f" is at least {rounded(bound, down=True)}"
     if floor is None:
         return claim
     level = rounded(floor, down=False, digits=6)
-    return f"{claim}, if an episode's {gain} below {level} counts as that; at most 1 in {_one_in(unseen)} is so low"
+    rarity = f"at most 1 in {_one_in(unseen)} is so low"
+    return f"{claim}, if an episode's {gain} below {level} counts as that; {rarity}"
 
 
 def _one_in(share: float | None) -> str:
@@ -263,7 +263,7 @@ def _footnotes(found: Evaluation) -> Iterator[str]:
             yield f"They are means over {_window(found)}."
         if found.evidence == Floored.label:
             rare = f", at most 1 in {_one_in(found.unseen_share)}," if found.unseen_share else ""
-            yield f"With no range, they hold back rare episodes{rare} that lie far beyond those seen."
+            yield f"With no range, they hold back rare episodes{rare} far beyond those seen."
     if found.cut_share == 1:
         yield f"Every episode ran for all {found.horizon:,} steps."
     elif found.cut_share is not None:

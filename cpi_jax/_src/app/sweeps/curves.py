@@ -1,4 +1,4 @@
-"""A sweep's own measurements of each accepted policy. No run sees them, and no claim rests on them."""
+"""A sweep's own measurements of each accepted policy. No run or claim rests on them."""
 
 from typing import Any, NamedTuple
 

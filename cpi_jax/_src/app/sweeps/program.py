@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from cpi_jax._src.app.runs.compiled import Program
 from cpi_jax._src.app.sweeps.curves import Point, measure
 from cpi_jax._src.base.noise import THREEFRY, split
-from cpi_jax._src.base.pytree import i32, select
+from cpi_jax._src.base.pytree import i32, put
 from cpi_jax._src.engine.meter import Meter
 from cpi_jax._src.interfaces.algorithm import Stop
 from cpi_jax._src.methods import driver
@@ -31,8 +31,7 @@ class Progress(NamedTuple):
     run: driver.Run
     curve: Point  # [1 + max_updates]
     measured: jax.Array
-    memory: Any  # What the last point left for the next, ...
-    first_memory: Any  # ... and what the first did.
+    memory: Any  # What the last point left for the next.
 
     @property
     def going(self) -> jax.Array:
@@ -41,26 +40,20 @@ class Progress(NamedTuple):
 
 def begin(inputs: Inputs, key: jax.Array) -> Progress:
     run = driver.begin(inputs, key)
-    _, memory = jax.eval_shape(lambda: measure(inputs.problem, run.policy, key, None))
-    curve = Point(*jnp.full((4, 1 + inputs.algorithm.max_updates), jnp.nan, jnp.float32))
-    memory = jax.tree.map(jnp.zeros_like, memory)
-    return Progress(run, curve, i32(0), memory, memory)
+    point, memory = jax.eval_shape(lambda: measure(inputs.problem, run.state.policy, key, None))
+    curve = Point(*jnp.full((len(point), 1 + inputs.algorithm.max_updates), jnp.nan, jnp.float32))
+    return Progress(run, curve, i32(0), jax.tree.map(jnp.zeros_like, memory))
 
 
 def advance(inputs: Inputs, key: jax.Array, now: Progress) -> Progress:
     """Measure the policy if it is new, and take a step unless the run has stopped."""
 
     def record(now: Progress) -> Progress:
-        point, memory = measure(inputs.problem, now.run.policy, split(key)[0], now.memory)
-        curve = jax.tree.map(lambda old, new: old.at[now.measured].set(new), now.curve, point)
-        first_memory = select(now.measured == 0, memory, now.first_memory)
-        return Progress(now.run, curve, now.measured + 1, memory, first_memory)
+        point, memory = measure(inputs.problem, now.run.state.policy, split(key)[0], now.memory)
+        return Progress(now.run, put(now.curve, now.measured, point), now.measured + 1, memory)
 
     def step(now: Progress) -> Progress:
-        run, info = driver.advance(inputs, now.run)
-        anew = info.updated & info.replaces
-        measured, memory = select(anew, (i32(1), now.first_memory), (now.measured, now.memory))
-        return now._replace(run=run, measured=measured, memory=memory)
+        return now._replace(run=driver.advance(inputs, now.run))
 
     now = jax.lax.cond(now.measured <= now.run.updates, record, lambda now: now, now)
     return jax.lax.cond(now.run.stop == Stop.RUNNING, step, lambda now: now, now)
@@ -68,11 +61,11 @@ def advance(inputs: Inputs, key: jax.Array, now: Progress) -> Progress:
 
 def to_the_end(inputs: Inputs, seed: jax.Array) -> End:
     """One whole run. `seed` holds the words of its key."""
-    key = jax.random.wrap_key_data(seed, impl=THREEFRY)
+    inputs, key = driver.in_float32(inputs), jax.random.wrap_key_data(seed, impl=THREEFRY)
     step = functools.partial(advance, inputs, key)
     run, curve, *_ = jax.lax.while_loop(lambda now: now.going, step, begin(inputs, key))
-    meter = run.state.meter._replace(key=None)
-    return run._replace(state=Ending(run.policy, meter, run.stop)), curve
+    ending = Ending(run.state.policy, run.state.meter._replace(key=None), run.stop)
+    return driver.summed_up(inputs, run)._replace(state=ending), curve
 
 
 @functools.cache

@@ -108,7 +108,7 @@ class Spec:
 
 
 def read_spec(spec: SpecLike, restart: str = OWN) -> Spec:
-    """Check a TOML file or a mapping, and list its runs. No model is built. `restart` is the default."""
+    """Check a TOML file or a mapping, and list its runs, by default with `restart`."""
     folder = None if isinstance(spec, Mapping) else Path(spec).resolve().parent
     top = dict(spec) if isinstance(spec, Mapping) else _read_toml(Path(spec))
     groups = top.get("group", [{}])

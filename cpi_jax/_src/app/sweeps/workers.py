@@ -48,10 +48,8 @@ class Workers(NamedTuple):
 @contextlib.contextmanager
 def local_devices(sources: Sources) -> Iterator[Workers]:
     count = jax.local_device_count()
-    name, pool = (
-        f"{count} × {jax.local_devices()[0].device_kind}",
-        futures.ThreadPoolExecutor(count),
-    )
+    name = f"{count} × {jax.local_devices()[0].device_kind}"
+    pool = futures.ThreadPoolExecutor(count)
     try:
         yield Workers(name, pool, lambda: count, lambda _: lambda: sources)
     finally:
