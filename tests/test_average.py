@@ -115,6 +115,21 @@ def test_a_gain_that_does_not_last_is_not_better_and_its_loss_is_not_worse(probl
         assert found.simulator_steps <= 4e6
 
 
+def test_a_few_lucky_long_episodes_do_not_bear_a_gain_out():
+    def step(key, broken, hard):  # It pays 1 more, until it breaks and pays 0.6 less for good.
+        broken |= (hard == 1) & (jax.random.uniform(key) < 1e-4)
+        return broken, jnp.where(broken, 0, 0.6 + hard), False
+
+    terms = {"average": True, "reward_range": (0, 1.6)}
+    problem = cpi_jax.Problem(step=step, restart=lambda key: False, num_actions=2, **terms)
+    with pytest.warns(UserWarning, match="The long run does not bear out the window"):
+        found = [
+            cpi_jax.certify(problem, always(1), baseline=always(0), budget=1e6, seed=seed)
+            for seed in range(20)
+        ]
+    assert sum(each.verdict == "better" for each in found) <= 1
+
+
 def test_a_gain_that_lasts_is_better_and_says_how_far_it_looked():
     sparing = cpi_jax.FunctionPolicy(lambda length, jobs: jobs >= length, 2, jnp.int32(3))
     found = cpi_jax.certify(queue(), sparing, baseline=always(1), budget=1e6)

@@ -49,7 +49,10 @@ def spied(request):
     algorithm = CPI(chooser=Careless(), tolerance=1e-3, block_size=512)
     if request.param == "learner":
         chooser = cpi_jax.choosers.Learner(Scripted(script("drifts", table, first, 0)))
-        table, algorithm = as_simulator(table), CPI(chooser=chooser, gain_from="restart")
+        table, algorithm = (
+            as_simulator(jax.device_put(table)),
+            CPI(chooser=chooser, gain_from="restart"),
+        )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Meter, "split", spying_split)
         patch.setattr(testing, "gather", spying_gather)

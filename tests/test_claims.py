@@ -91,6 +91,35 @@ def test_on_a_table_the_start_is_guarded_exactly_by_both_drivers():
     assert (best.certificate.start_gain_at_least, best.restart_gain) == (0, pytest.approx(1))
 
 
+@pytest.mark.parametrize("source", [None, "start"])
+def test_a_table_returns_nothing_that_is_worse_by_its_exact_figures(source):
+    def table(rare):
+        """Running hard pays twice as much, but once in a million steps it scraps the machine."""
+        states, after, chances = [0, 0, 0, 1], [0, 0, 1, 1], [1, 1 - 1e-6, 1e-6, 1]
+        return cpi_jax.tabular(
+            states, [0, 1, 1, 0], after, chances, [0.5, 1, rare, 0], discount=0.9
+        )
+
+    for problem in (
+        table(1).with_average(warm_up=20, window=20),
+        table(-1e7).with_floored_evidence(),
+    ):
+        result = cpi_jax.solve(problem, CPI(gain_from=source), init=[[1, 0], [1, 0]], budget=2e5)
+        assert result.history
+        assert (result.certificate.updates, result.probabilities[0, 1]) == (0, 0)
+        assert "withdrawn" in str(result)
+
+
+def test_a_step_after_the_end_changes_nothing():
+    problem, algorithm = machine(), CPI(chooser=Rush())
+    state, step = algorithm.init(problem, KEY, budget=1e5, init=always(0)), jax.jit(algorithm.step)
+    while state.stop == Stop.RUNNING:
+        state, _ = step(problem, state)
+    later, info = step(problem, state)
+    assert (info.updated, int(later.meter.spent)) == (False, int(state.meter.spent))
+    assert algorithm.claims(later).gain_at_least == later.policy.probabilities(0)[1] == 0
+
+
 def test_an_interrupted_run_returns_nothing_that_awaits_its_closing_test():
     def interrupt(steps, budget, updates):
         if updates:

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import scipy.optimize
 import scipy.special
-from cpi_jax._src.gate.ledger import share_of, unspent
 
 from cpi_jax import Evidence, InputError
+from cpi_jax._src.gate.ledger import share_of, unspent
 from cpi_jax._src.stats.bounded import BETS, PRIOR, _boundary, _penalties
 
 

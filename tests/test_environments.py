@@ -98,8 +98,9 @@ def test_a_restart_of_the_users_is_mu_and_reset_stays_the_start():
         return 4, {}
 
     found = cpi_jax.evaluate(from_gymnasium(Walk, restart=near_the_goal, **TERMS), right)
-    values = cpi_jax.exact.values(walk_table(), RIGHT)
-    assert (found.start_return, found.restart_return) == pytest.approx(values[[0, 4]], abs=0.03)
+    start, near = cpi_jax.exact.values(walk_table(), RIGHT)[[0, 4]]
+    expected = start, 0.25 * start + 0.75 * near  # A quarter of restarts are starts.
+    assert (found.start_return, found.restart_return) == pytest.approx(expected, abs=0.03)
 
 
 @pytest.mark.slow

@@ -123,6 +123,29 @@ def test_too_few_pairs_leave_a_verdict_open_and_the_advice_decides_it():
     assert found(round(short.steps_needed)).verdict == "better"
 
 
+def test_what_float32_loses_between_two_large_payments_is_no_gain():
+    def step(key, day, action):  # Action 1 costs 0.9 a day, and adds only 100 to the sale.
+        running = jnp.where(day == 364, 2e7 + 100.0 * action, -0.9 * action)
+        return day + 1, jnp.where(day == 0, -2e7, running), False
+
+    plant = cpi_jax.Problem(step=step, restart=lambda key: 0, num_actions=2, horizon=365)
+    found = cpi_jax.certify(plant, always(1), baseline=always(0), budget=1e5)
+    assert found.certificate.gain_at_least <= 100 - 0.9 * 363 <= found.gain_at_most
+
+
+def test_a_discounted_return_says_where_it_was_cut():
+    def step(key, state, action):
+        return state, 1.0 * action, False
+
+    problem = cpi_jax.Problem(step=step, restart=lambda key: 0, num_actions=2, discount=0.9)
+    found = cpi_jax.evaluate(problem, always(1), rollouts=100)
+    low, high = found.start_return_interval
+    assert low <= 10 * (1 - 0.9**found.counted_steps) <= high
+    verdict = cpi_jax.certify(problem, always(1), baseline=always(0), budget=2e4)
+    assert "first 66 steps" in str(verdict).splitlines()[0]
+    assert "first 66 steps" in " ".join(str(found).split())
+
+
 def test_a_range_that_is_added_later_is_used():
     added = dataclasses.replace(inspection(100), reward_range=(-400, 12))
     found = cpi_jax.certify(added, always(1), baseline=always(0))

@@ -17,7 +17,7 @@ import cpi_jax
 from cpi_jax import InputError, estimate
 from cpi_jax._src.app.runs.checkpoint import Checkpoint
 from cpi_jax._src.base.freeze import freeze
-from cpi_jax._src.methods.driver import inputs_of
+from cpi_jax._src.methods.driver import begin, inputs_of
 from cpi_jax._src.policies.coerce import as_policy
 from tests.support import mostly_left, walk, walk_restart, walk_step
 
@@ -201,9 +201,9 @@ def test_a_checkpoint_is_refused_once_the_features_of_its_networks_have_changed(
         inputs = inputs_of(walk(), cpi_jax.methods.PG(network=network), None, 1)
         return inputs, Checkpoint(tmp_path / "kept.npz", inputs, 0)
 
-    run = cpi_jax.Run(jnp.ones(2), jnp.int32(0), None, None)
-    checkpoint(1)[1].write(run, [])
     inputs, kept = checkpoint(1)
-    assert kept.restored(inputs, run._replace(state=jnp.zeros(2)))[0].state.tolist() == [1, 1]
+    fresh = begin(inputs, jax.random.key(0))
+    kept.write(fresh._replace(updates=jnp.int32(7)))
+    assert checkpoint(1)[1].restored(fresh).updates == 7
     with pytest.raises(InputError, match="your code"):
         checkpoint(-1)

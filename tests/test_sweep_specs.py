@@ -32,7 +32,7 @@ def test_every_list_is_an_axis_and_only_shapes_compile():
 
 
 def test_a_run_keeps_its_id_however_it_is_asked_for():
-    assert ids(seeds=[1], budget=10_000, restart=["mixed"]) == ids()[1:]
+    assert ids(seeds=[1], budget=10_000, restart=["own"]) == ids()[1:]
     assert set(ids()) < set(ids(methods={"pg": {}, "api": {"max_updates": [8, 64.0]}}))
     assert not set(ids()) & set(ids(budget=2e4))
     assert ids(group=[{"seeds": 1}, {"seeds": 2}]) == ids()

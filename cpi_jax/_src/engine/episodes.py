@@ -67,6 +67,7 @@ class _Lanes(NamedTuple):
     state: State
     live: jax.Array
     total: jax.Array
+    bulk: jax.Array | None  # Without a range: the sum of the running total's sizes.
     # [1, lanes]
     running: jax.Array
     seed: Seed
@@ -83,6 +84,7 @@ class _Ends(NamedTuple):
     state: State
     live: jax.Array
     total: jax.Array
+    bulk: jax.Array | None
     # [samples, 1]
     time: jax.Array
     weight: jax.Array
@@ -128,6 +130,7 @@ def roll_out(
             state=jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (branches, *leaf.shape)), state),
             live=live,
             total=jnp.zeros(live.shape, jnp.float32),
+            bulk=None if problem.bounded else jnp.zeros(live.shape, jnp.float32),
             running=live.any(0, keepdims=True) & (horizon > 0),
             seed=take(noise.seed, None),
             time=zeros,
@@ -161,6 +164,7 @@ def roll_out(
             lanes.state,
             lanes.live,
             lanes.total,
+            lanes.bulk,
             lanes.time,
             lanes.weight,
             lanes.steps,
@@ -226,6 +230,8 @@ def _advance(
         weight=jnp.where(lanes.running, lanes.weight * discount, lanes.weight),
         steps=lanes.steps + _across(jnp.add, i32(moving)),
     )
+    if lanes.bulk is not None:
+        after = after._replace(bulk=lanes.bulk + jnp.where(moving, abs(after.total), 0))
     if raised is not None:
         after = after._replace(faults=lanes.faults | union(jnp.where(moving, raised, 0)))
     if merge:
@@ -237,11 +243,11 @@ def _advance(
 def _bracket(problem: MDP, ends: _Ends) -> tuple[Episodes, jax.Array]:
     """Enclose each true return, and say whether all could be in the return range."""
     total, weight = ends.total, ends.live * ends.weight
-    exposure = f32(jnp.minimum(f32(ends.time), problem.criterion.steps))
-    if not problem.bounded:  # With no range, only the rounding of a sum can be allowed for.
-        slack = 2.0**-24 * exposure * abs(total)
+    if ends.bulk is not None:  # With no range, only the rounding of a sum can be allowed for.
+        slack = 2.0**-22 * ends.bulk  # Each step rounds a weight, a product and the total.
         found = Episodes(ends.state, ~ends.live, total - slack, total + slack, total, weight)
         return found, jnp.array(True)
+    exposure = f32(jnp.minimum(f32(ends.time), problem.criterion.steps))
     (low, high), slack = problem.return_bounds(), problem.slack(exposure)
     tail = weight if problem.criterion.end is None else 0
     lower, upper = total + tail * low - slack, total + tail * high + slack

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cpi_jax._src.base.control import each, xp
 from cpi_jax._src.base.pytree import f32, i32
 from cpi_jax._src.engine.meter import Meter
@@ -14,6 +16,7 @@ from cpi_jax._src.world.faults import Fault
 
 LONG_RUN_SHARE = 0.25  # Of a test's steps.
 FEWEST, MOST = 4, 128  # Episodes of each policy.
+KEPT = 0.5  # Of the gain over the window.
 ERRORS, NOTABLE = 3.5, 0.1  # A fall counts if it is so many standard errors, and this of the gain.
 
 
@@ -23,18 +26,22 @@ class LongRun(NamedTuple):
     Attributes:
         late: over the second half of `length` steps.
         change: that, less the same episodes' over the window from a sixteenth to an eighth of them.
+        window: the estimate for the problem's own window, once there is one.
     """
 
     late: Moments
     change: Moments
     length: Any
     steps: Any
+    window: Any = np.nan
 
     def bears_out(self, threshold: Any) -> Any:
         """Whether the gain is above `threshold` at the end, and not on its way down to it."""
         excess, fall = self.late.mean - threshold, -self.change.mean
         falling = (fall > ERRORS * self.change.error) & (fall > NOTABLE * excess)
-        return (self.late.samples > 0) & (excess > 0) & ~falling
+        # A few noisy episodes may be above it by chance, but seldom keep most of a gain so.
+        kept = (excess > 0) & (excess > KEPT * (self.window - threshold))
+        return (self.late.samples > 0) & (kept | (excess > ERRORS * self.late.error)) & ~falling
 
     def capping(self, bound: Any) -> Any:
         """A lower bound for the window, but no more than the late gain if that is clearly less."""
@@ -44,7 +51,7 @@ class LongRun(NamedTuple):
     def mirrored(self) -> "LongRun":
         """Of the baseline over the candidate."""
         late, change = (each._replace(mean=-each.mean) for each in (self.late, self.change))
-        return self._replace(late=late, change=change)
+        return self._replace(late=late, change=change, window=-self.window)
 
 
 def look_ahead(

@@ -4,6 +4,7 @@ A round reads from the top: `Gate.round` names each step, and the steps follow i
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -73,7 +74,7 @@ class Gate:
             # 2. Select.
             now, selection = self._select(state, claims, proposal, plan.episodes)
             # 3. Test.
-            is_new, before = self._has_newcomer(now, closing), now.meter.spent
+            is_new, before = running & self._has_newcomer(now, closing), now.meter.spent
             now, findings = self._test(now, claims, selection, is_new, closing)
             tested = (now.meter.spent - before).rounded()
             # 4. Accept.
@@ -223,24 +224,23 @@ class Gate:
         """
         world, proved, no = self.world, state.proved, xp.array(False)
         gains = no if findings is None else findings[0].holds
-        if world.is_exact and not self.from_start:
-            differs = (state.updates > 0) & ~world.restarts_at_start
-            exact = lambda: world.exact_start_gain(state.first, state.policy)  # noqa: E731
-            gain, error = branch(differs, exact, lambda: (proved.start.gain, f32(0)))
+        claimed = self.from_start | world.restarts_at_start  # The gain that was tested is from D.
+        if world.is_exact and (self._provisional or not self.from_start):
+            in_doubt = (state.updates > 0) & (self._provisional | ~claimed)
+            exact = functools.partial(world.exact_start_gain, state.first, state.policy)
+            gain, error = branch(in_doubt, exact, lambda: (proved.start.gain, f32(0)))
             proved = proved._replace(start=Bound.of(gain - error))
-            safe = gain >= self._least_start_gain
+            safe = gain >= xp.where(claimed, 0, self._least_start_gain)
         else:
             safe = proved.start.gain >= self._least_start_gain
         passed = no if findings is None else xp.all(xp.stack([each.holds for each in findings]))
         stands = (proved.own.gain > 0) & safe & (passed | (not self._provisional))
 
-        setback = xp.where((gains | (proved.own.gain > 0)) & ~passed | ~safe, Setback.FROM_START, 0)
-        setback = xp.where(self.from_start | (self._provisional & ~gains), 0, setback)
-        if findings is not None and findings[0].long_run is not None:
-            looked = findings[0].long_run.length > 0
-            setback = xp.where(
-                looked & ~findings[0].long_run.bears_out(0), Setback.LONG_RUN, setback
-            )
+        gained = gains | ((proved.own.gain > 0) & (not self._provisional))
+        setback = xp.where(claimed, Setback.UNSEEN, Setback.FROM_START) * (gained & ~stands)
+        if findings is not None and (long_run := findings[0].long_run) is not None:
+            faded = (long_run.length > 0) & ~long_run.bears_out(0)
+            setback = xp.where(faded, Setback.LONG_RUN, setback)
         withdrawn, candidate = ~stands & (state.updates > 0), state.candidate
         waiting = candidate.exists & candidate.unproved & self.learns_alone
         demoted = Candidate(state.policy, f32(1), xp.array(True), xp.array(True))
@@ -304,8 +304,9 @@ class Gate:
 
 
 def _bound(finding: Finding) -> Bound:
-    figures = xp.stack([finding.value, finding.lower, finding.upper])
-    return Bound(finding.lower[-1], finding.floor, f32(xp.broadcast_to(figures, (3, 3))))
+    rows = finding.value, finding.lower, finding.upper, xp.append(finding.ended, np.nan)
+    figures = xp.stack([xp.broadcast_to(f32(row), 3) for row in rows])
+    return Bound(finding.lower[-1], finding.floor, figures)
 
 
 def _with_figures(proved: Proved, own: Bound, start: Bound) -> Proved:

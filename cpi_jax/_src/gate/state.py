@@ -18,8 +18,8 @@ class Bound(NamedTuple):
     """A lower bound on the accepted policy's gain over the first.
 
     Attributes:
-        figures: `[3, 3]`, for a report: estimates, lower ends and upper ends of the first policy's
-            return, of the accepted one's and of the gain. NaN where no test has measured them.
+        figures: `[4, 3]`, for a report: estimates, lower ends, upper ends and the share of episodes
+            that ended, of the first policy, the accepted one and the gain. NaN if not measured.
     """
 
     gain: Any
@@ -28,7 +28,7 @@ class Bound(NamedTuple):
 
     @staticmethod
     def of(gain: Any) -> "Bound":
-        return Bound(f32(gain), Floor.none(), f32(np.full((3, 3), np.nan)))
+        return Bound(f32(gain), Floor.none(), f32(np.full((4, 3), np.nan)))
 
 
 class Proved(NamedTuple):
@@ -57,6 +57,7 @@ class Setback(enum.IntEnum):
     NONE = 0
     FROM_START = 1
     LONG_RUN = 2
+    UNSEEN = 3  # A table's exact values show what the test did not.
 
 
 class Notes(NamedTuple):

@@ -55,6 +55,7 @@ class Finding(NamedTuple):
     Attributes:
         value, lower, upper: an estimate and bounds, in the rows of a `Tally`. The last is the gain.
         floor, ceiling: of the gain's bounds, if there is no range.
+        ended: for each policy, the share of its episodes that ended by themselves.
     """
 
     holds: Any
@@ -63,6 +64,7 @@ class Finding(NamedTuple):
     upper: Any
     floor: Floor
     ceiling: Floor
+    ended: Any
     outlook: Outlook
     long_run: LongRun | None
     broken: Any
@@ -108,12 +110,13 @@ def _test(
     lower, outlook = tally.lower, _outlook(world, tally)
     holds = lower[-1] > claim.threshold
     if long_run is not None:
+        long_run = long_run._replace(window=outlook.gains.mean)
         holds &= ~aim.final | long_run.bears_out(claim.threshold)
         lower = xp.where(is_gain, long_run.capping(lower[-1]), lower)
     holds |= (claim.share == 0) | (xp.isneginf(claim.threshold) & ~tally.broken)
     bounds = lower, tally.upper, take(tally.floor, -1), take(tally.ceiling, -1)
     value = xp.where((tally.episodes > 0) & ~tally.broken, tally.seen.mean, xp.nan)
-    return Finding(holds, value, *bounds, outlook, long_run, tally.broken), meter
+    return Finding(holds, value, *bounds, tally.ended, outlook, long_run, tally.broken), meter
 
 
 def _outlook(world: World, tally: Tally) -> Outlook:

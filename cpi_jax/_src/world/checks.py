@@ -119,7 +119,7 @@ def _pointing_to_environments() -> Iterator[None]:
     except (Impure, Untraceable) as error:
         raise type(error)(
             f"{error} To run plain Python, NumPy or SimPy as it is, wrap it as a Gymnasium "
-            "environment: docs/tutorial.md has the recipe."
+            "environment, and give that to `from_gymnasium`."
         ) from error.__cause__
 
 

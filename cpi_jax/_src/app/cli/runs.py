@@ -202,7 +202,10 @@ def certify(
     margin: Annotated[
         float, option("The gain to exceed. A negative one asks for 'no worse than'.", "M")
     ] = 0.0,
-    budget: Annotated[float, option("The most simulator steps.", "STEPS")] = 1e7,
+    budget: Annotated[
+        float | None,
+        option("The most simulator steps. Default: 1e7; on an environment, 1e6.", "STEPS"),
+    ] = None,
     discount: Discount = None,
     horizon: Horizon = None,
     average: Average = False,
@@ -233,7 +236,7 @@ def certify(
             policies.named_policy(policy, problem, code or []),
             baseline=policies.named_policy(baseline, problem, code or []),
             margin=margin,
-            budget=check_count("--budget", budget, 1, 10**18),
+            budget=None if budget is None else check_count("--budget", budget, 1, 10**18),
             delta=0.05 if delta is None else delta,
             seed=seed,
             gain_from=gain_from or "start",

@@ -26,6 +26,10 @@ SETBACKS = {
         'first from the start. Restart nearer to the start, as with_restart("start") does, or '
         'raise the budget. If only restarts matter, give gain_from="restart".'
     ),
+    Setback.UNSEEN: (
+        "The best candidate passed its test, but the table's exact values show that it is worse, "
+        "through events too rare or too late for that test. Use the exact method."
+    ),
     Setback.LONG_RUN: (
         "The best candidate's {gain} did not last in much longer episodes. It may make the system "
         "unstable. Give a longer warm_up and window, so that learning sees that far."

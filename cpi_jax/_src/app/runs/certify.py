@@ -24,6 +24,7 @@ from cpi_jax._src.world.faults import forget, raise_caught, raise_for_faults
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.terms import Terms
 
+BUDGET, HOST_BUDGET = 10**7, 10**6
 ROOM = 2  # A forecast of the steps that a verdict needs is for an even chance.
 
 
@@ -33,7 +34,7 @@ def certify(
     *,
     baseline: PolicyLike,
     margin: float = 0.0,
-    budget: float = 1e7,
+    budget: float | None = None,
     delta: float = 0.05,
     seed: int = 0,
     gain_from: str = "start",
@@ -47,7 +48,8 @@ def certify(
         seed: it decides the episodes. Change it if the candidate was picked with this one.
         candidate, baseline: a `Policy`, a function of the observation, a table, or "uniform".
         margin: in units of the return. A negative one asks for "no worse than".
-        budget: the most simulator steps. Under an average, a quarter goes to far longer episodes.
+        budget: the most simulator steps. Default: 1e7, or 1e6 on a Gymnasium environment. Under an
+            average, a quarter goes to far longer episodes.
         delta: the probability that the verdict or either bound is false. If you test k candidates
             and keep one that passes, that is kδ.
         gain_from: where episodes begin: "start", as real ones do, or "restart".
@@ -59,7 +61,8 @@ def certify(
     policies = [as_policy(problem, baseline), as_policy(problem, candidate)]
     problem.require_samplable()
     margin, delta = check_number("margin", margin), check_number("delta", delta, 1e-30, 1, "[)")
-    budget = check_count("budget", budget, 1, LARGEST)
+    usual = HOST_BUDGET if problem.on_host else BUDGET
+    budget = check_count("budget", usual if budget is None else budget, 1, LARGEST)
     gain_from = check_choice("gain_from", gain_from, SOURCES)
     forget()
     with driven_by(Compiler((problem, policies), budget)):

@@ -9,10 +9,16 @@ import jax
 import numpy as np
 
 from cpi_jax._src.app.runs.compiled import Compiler
-from cpi_jax._src.app.runs.result import Evaluation, evidence_of, in_units, terms_of
+from cpi_jax._src.app.runs.result import (
+    Evaluation,
+    counted_steps_of,
+    evidence_of,
+    in_units,
+    terms_of,
+)
 from cpi_jax._src.app.runs.wording import UNRESOLVED
 from cpi_jax._src.base.control import driven_by
-from cpi_jax._src.base.count import LARGEST
+from cpi_jax._src.base.count import LARGEST, Count
 from cpi_jax._src.base.errors import warn_of_no_effect
 from cpi_jax._src.base.freeze import frozen_in
 from cpi_jax._src.base.noise import key_of, words_of
@@ -101,35 +107,40 @@ def sampled(
     problem, known = world._problem, dict(known or {})
     fields: dict[str, Any] = terms_of(problem)
     fields |= {"evidence": evidence_of(problem), "warnings": problem.remarks}
+    fields["counted_steps"] = counted_steps_of(problem)
     with driven_by(Compiler((problem, policies), effort)):
         alike, spent = bool(world.restarts_at_start), 0
         missing = [name for name in ("start", "restart")[: 2 - alike] if name not in known]
         for turn, name in enumerate(missing):
             key = own_key(seed, f"evaluate {name}", policies)
-            meter = Meter.of(key, max(steps - spent, 0) // (len(missing) - turn))
+            own = int(max(steps - spent, 0)) // (len(missing) - turn)
+            drifting = problem.average and name == "start"
+            meter = Meter.of(key, int(own / (1 + LONG_RUN_SHARE)) if drifting else own)
             source, share = world.source(start=name == "start"), delta / (2 * len(policies))
             tally, meter = gather_fixed(world, policies, source, meter, count, share)
             raise_for_faults(meter.faults)
             value = np.where(tally.episodes > 0, tally.seen.mean, np.nan)
-            known[name] = figures_of(problem, name, value, tally.lower, tally.upper)
-            if name == "start":
-                if problem.horizon is not None and tally.episodes:
-                    fields["cut_share"] = round(1 - float(tally.ended[-1]), 6)
-                if problem.average and steps == LARGEST:
-                    drift, meter = _drift(world, policies, tally, meter)
-                    fields["warnings"] += drift
+            known[name] = figures_of(problem, name, value, tally.lower, tally.upper, tally.ended)
+            if drifting:
+                drift, meter = _drift(world, policies, tally, meter._replace(limit=Count.of(own)))
+                fields["warnings"] += drift
             shares = np.nan_to_num([tally.floor.unseen_share, tally.ceiling.unseen_share])
             if unseen := shares.max():
                 fields["unseen_share"] = max(float(unseen), fields.get("unseen_share", 0))
             spent += int(meter.spent)
     if alike:
-        known["restart"] = {f"re{name}": value for name, value in known["start"].items()}
+        same = known["start"].items()
+        known["restart"] = {f"re{name}": value for name, value in same if name != "cut_share"}
     return Evaluation(**fields, **known["start"], **known["restart"], evaluation_steps=spent)
 
 
-def figures_of(problem: MDP, source: str, value: Any, lower: Any, upper: Any) -> dict[str, Any]:
+def figures_of(
+    problem: MDP, source: str, value: Any, lower: Any, upper: Any, ended: Any
+) -> dict[str, Any]:
     """An `Evaluation`'s fields for one distribution, from the rows of a `Tally`."""
     fields: dict[str, Any] = {}
+    if source == "start" and problem.horizon is not None and np.isfinite(value[0]):
+        fields["cut_share"] = round(1 - float(ended[min(len(value) - 1, 1)]), 6)
     for quantity, row in ({"return": 0} if len(value) == 1 else {"return": 1, "gain": 2}).items():
         low, high = float(lower[row]), float(upper[row])
         found: list[Any] = [float(np.clip(value[row], min(low, high), high)), (low, high)]

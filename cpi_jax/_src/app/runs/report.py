@@ -16,6 +16,7 @@ from cpi_jax._src.app.runs.result import (
     Evaluation,
     Result,
     Update,
+    counted_steps_of,
     evidence_of,
     in_units,
     terms_of,
@@ -23,7 +24,7 @@ from cpi_jax._src.app.runs.result import (
 from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.pytree import is_traced, take
-from cpi_jax._src.gate.world import COUNTED_TAIL, World
+from cpi_jax._src.gate.world import World
 from cpi_jax._src.interfaces.algorithm import REPORT_SHARE, REPORT_STEPS, Claims, Stop
 from cpi_jax._src.methods.driver import Inputs, Run
 from cpi_jax._src.world.table import TabularMDP
@@ -55,6 +56,8 @@ def result_of(inputs: Inputs, run: Run, returns: Returns | None, seed: int, budg
         report = exactly(problem, policies[:1] if unchanged else policies)
     else:
         steps = min(budget - result.simulator_steps, REPORT_STEPS * budget)
+        if result.stop_reason == "interrupted":  # The lost round's steps are unknown.
+            steps = 0
         delta = REPORT_SHARE / 2 * certificate.delta if certificate else 0.05
         world = World(problem, getattr(algorithm, "block_size", World.block))
         known = {} if review is None else _tested_figures(inputs, run, unchanged)
@@ -123,8 +126,6 @@ def curve_of(terms: Any, run: Run) -> dict[str, np.ndarray]:
 
 def certificate_of(terms: Terms, claims: Claims, updates: int | None) -> Certificate:
     gain, unseen = float(claims.gain_at_least), _finite(claims.unseen_share)
-    discounted = terms.horizon is None and terms.window is None
-    counted = math.log(COUNTED_TAIL) / math.log(max(terms.discount, 1e-9)) if discounted else 0
     optional = "start_gain_at_least", "first_order_gain_at_most", "floor", "start_floor"
     return Certificate(
         delta=float(str(claims.delta)),  # The shortest decimal that is this float32.
@@ -138,7 +139,7 @@ def certificate_of(terms: Terms, claims: Claims, updates: int | None) -> Certifi
         evidence=evidence_of(terms),
         unseen_share=unseen,
         break_even=gain / unseen if unseen and gain > 0 else None,
-        counted_steps=math.ceil(counted) if counted and not terms.bounded else None,
+        counted_steps=counted_steps_of(terms),
         looked_ahead=int(claims.looked_ahead) if claims.looked_ahead > 0 else None,
         **terms_of(terms),
     )

@@ -8,6 +8,7 @@ import numpy as np
 
 from cpi_jax._src.app.runs import wording
 from cpi_jax._src.base.errors import InputError, check_count
+from cpi_jax._src.gate.world import COUNTED_TAIL
 from cpi_jax._src.methods.driver import Curve
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.stats.bounded import Evidence
@@ -112,6 +113,7 @@ class Evaluation:
             a saving.
         horizon, cut_share: the cap on an episode's steps, if any, and the share of the policy's
             episodes from the start that reached it.
+        counted_steps: without a range, sampled discounted returns count only so many steps.
         warm_up, window: under an average, figures are per step. Sampled ones are over this window,
             and exact ones are for the long run.
         evidence, unseen_share: of the intervals. Floored ones count episodes beyond all that were
@@ -137,6 +139,7 @@ class Evaluation:
     objective: str = "reward"
     horizon: int | None = None
     cut_share: float | None = None
+    counted_steps: int | None = None
     warm_up: int | None = None
     window: int | None = None
     evidence: str | None = None
@@ -296,6 +299,13 @@ def objective_of(problem: MDP | Terms) -> str:
 
 def evidence_of(problem: MDP | Terms) -> str:
     return Evidence.label if problem.bounded else Floored.label
+
+
+def counted_steps_of(problem: MDP | Terms) -> int | None:
+    """Where a sampled return is cut, if it is discounted and has no range to bound its tail."""
+    if problem.bounded or problem.horizon is not None or problem.window is not None:
+        return None
+    return math.ceil(math.log(COUNTED_TAIL) / math.log(max(float(problem.discount), 1e-9)))
 
 
 def terms_of(problem: MDP | Terms) -> dict[str, Any]:

@@ -33,6 +33,8 @@ def describe_result(result: Result) -> str:
         headline += f". Values are within {error} of the optimum."
     else:
         updates = f"{len(result.history)} update{'s' * (len(result.history) != 1)}"
+        if result.history and result.certificate and not result.certificate.updates:
+            updates += " withdrawn"
         reason = REASONS[result.stop_reason]
         if (result.method, result.stop_reason) == ("cpi-paper", "converged"):
             reason = "the last proposal's advantage was small"
@@ -74,8 +76,8 @@ def describe_certificate(certificate: Certificate) -> str:
     if certificate.first_order_gain_at_most is not None:
         slope = rounded(certificate.first_order_gain_at_most, down=False)
         claims.append(
-            f"the first-order gain that is left (the steepest slope of the {noun} towards any "
-            f"other policy) is at most {slope}"
+            f"the first-order gain that is left (the steepest slope of the {noun} from restarts, "
+            f"towards any other policy) is at most {slope}"
         )
     sure = decimal.Decimal(1) - decimal.Decimal(repr(certificate.delta))
     lines = [f"With probability at least {sure}:", *(f"  - {claim}" for claim in claims)]
@@ -88,30 +90,32 @@ def describe_certificate(certificate: Certificate) -> str:
         lines.append(f"This is about the mean over {_window(certificate)}.")
         if certificate.looked_ahead:
             far = f"{certificate.looked_ahead:,} steps"
-            lines[-1] += f" The {gain_noun(certificate)} lasted in a few episodes of {far}."
-        lines[-1] += " Nothing is known of later steps."
+            lines[-1] += f" A few episodes of {far} did not contradict it."
+        lines[-1] += " Nothing is proved of later steps."
     elif steps := certificate.horizon or certificate.counted_steps:
         lines.append(f"This is about the first {steps:,} steps of an episode.")
-    if certificate.gain_from == "restart" and not _restarts_at_start(certificate):
+    of_restarts = certificate.first_order_gain_at_most is not None
+    if (of_restarts or certificate.gain_from == "restart") and not _restarts_at_start(certificate):
         lines.append(f"The restart distribution is {certificate.restart}.")
     assumed = "This assumes that the simulator is true to the real system, "
     if certificate.return_range is None:
-        return "\n".join([*lines, f"{assumed}and that its episodes are independent."])
+        return _filled("\n".join([*lines, f"{assumed}and that its episodes are independent."]))
     low, high = certificate.return_range
     assumed += (
         "that its episodes are independent, that no step pays outside its range, and that "
         f"every {noun} lies in [{low:.6g}, {high:.6g}]."
     )
-    return "\n".join([*lines, assumed])
+    return _filled("\n".join([*lines, assumed]))
 
 
 def describe_comparison(found: Comparison) -> str:
     margin = "" if found.margin == 0 else f" of more than {found.margin:g}"
     gain = gain_noun(found.certificate)
+    claim = f"{gain}{margin} over the baseline{_cut(found.certificate)}"
     headline = {
-        "better": f"a {gain}{margin} over the baseline is shown",
-        "worse": f"it is shown that there is no {gain}{margin} over the baseline",
-        "undecided": f"a {gain}{margin} over the baseline is neither shown nor ruled out",
+        "better": f"a {claim} is shown",
+        "worse": f"it is shown that there is no {claim}",
+        "undecided": f"a {claim} is neither shown nor ruled out",
     }[found.verdict]
     lines = [f"{found.verdict}: {headline}, in {found.simulator_steps:,} steps."]
     if found.gain is None:
@@ -151,7 +155,7 @@ def _what_happened(result: Result) -> str:
     source = _source(certificate)
     least = rounded(certificate.gain_at_least, down=True)
     gain = f"{gain_noun(result)} from {SOURCES[source]}"
-    sentence = f"A better policy was found: its {gain} is at least {least}"
+    sentence = f"A better policy was found: its {gain} is at least {least}{_cut(certificate)}"
     if certificate.floor is not None:
         sentence += (
             f", unless it has losses rarer than 1 episode in {_one_in(certificate.unseen_share)}"
@@ -188,6 +192,11 @@ def _claim(
     level = rounded(floor, down=False, digits=6)
     rarity = f"at most 1 in {_one_in(unseen)} is so low"
     return f"{claim}, if an episode's {gain} below {level} counts as that; {rarity}"
+
+
+def _cut(certificate: Certificate) -> str:
+    steps = certificate.counted_steps
+    return f" in an episode's first {steps:,} steps" if steps else ""
 
 
 def _one_in(share: float | None) -> str:
@@ -261,6 +270,8 @@ def _footnotes(found: Evaluation) -> Iterator[str]:
         yield f"Estimates and [intervals], from {origin}."
         if found.window is not None:
             yield f"They are means over {_window(found)}."
+        if found.counted_steps:
+            yield f"They count the first {found.counted_steps:,} steps of an episode."
         if found.evidence == Floored.label:
             rare = f", at most 1 in {_one_in(found.unseen_share)}," if found.unseen_share else ""
             yield f"With no range, they hold back rare episodes{rare} far beyond those seen."
