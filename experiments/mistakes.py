@@ -152,8 +152,8 @@ MISTAKES = {
     ),
     "Not counting what compressing a full mixture loses": Mistake(
         "gate/round.py",
-        "claims = self._claims(state, closing)",
-        "base = self.world.making_room(state.policy, state.meter.key); claims = self._claims(state._replace(policy=base), closing)",
+        "select(over_first, state.first, state.policy)",
+        "select(over_first, state.first, world.making_room(state.policy, state.meter.key))",
         "certificate.py::test_what_compressing_a_full_mixture_loses_counts_against_the_update",
     ),
     "Reusing a program after its code has changed": Mistake(
@@ -260,9 +260,9 @@ MISTAKES = {
     ),
     "Not looking beyond the window of an average": Mistake(
         "gate/testing.py",
-        "holds &= ~aim.final | long_run.bears_out(claim.threshold)\n        lower = xp.where(is_gain, long_run.capping(lower[-1]), lower)",
-        "pass",
-        "average.py::UNSTABLE",
+        "if world.longest_episode is not None:",
+        "if False:",
+        "average.py::test_solve_does_not_return_a_gain_that_does_not_last",
     ),
     "Paying for the report outside the budget": Mistake(
         "app/runs/report.py",

@@ -146,8 +146,12 @@ def test_solve_does_not_return_a_gain_that_does_not_last():
 
 
 def test_a_tables_figures_are_for_the_long_run_and_its_bound_for_the_window():
-    table = cpi_jax.catalog.chain(8).with_restart("start").with_average(warm_up=0, window=10)
-    result = cpi_jax.solve(table, budget=2e6)
-    assert result.start_return == pytest.approx(1)
-    assert 0.2 < result.certificate.gain_at_least <= 0.3
+    # Action 1 pays 1 from the second step on, and so in three of the window's four.
+    table = cpi_jax.tabular(
+        [0, 0, 1, 1], [0, 1, 0, 1], [1] * 4, 1, [0, 0, 0, 1], discount=0.9, start=[1, 0]
+    )
+    table = table.with_restart("start").with_average(warm_up=0, window=4)
+    result = cpi_jax.solve(table, init=[[1, 0], [1, 0]], budget=2e5)
+    assert result.start_gain == pytest.approx(1)
+    assert 0.7 < result.certificate.gain_at_least <= 0.75
     assert "% of the" not in str(result)

@@ -164,7 +164,7 @@ def test_every_step_is_counted_and_within_the_budget(algorithm):
     curve = result.curve
     assert curve["learner_return"].count() >= 50
     assert curve["learner_return"].dropna().iloc[-1] > curve["learner_return"].dropna().iloc[0]
-    assert curve["entropy"][0] == pytest.approx(np.log(2), abs=0.05)
+    assert np.log(2) + 1e-6 >= curve["entropy"][0] > 0.6 > curve["entropy"].min()
     assert curve["kl"].min() >= 0 < curve["kl"].max()
     assert all(type(value) is float for row in rows for value in row.values())
     for name in ("steps", "learner_return", "entropy", "gain_at_least"):

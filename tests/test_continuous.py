@@ -79,7 +79,7 @@ def test_a_high_rate_does_not_throw_a_narrow_gaussian_off():
 
 def test_an_environment_gets_actions_in_its_box():
     problem = cpi_jax.from_gymnasium(Aim, horizon=1, reward_range=(-25, 0))
-    found = cpi_jax.evaluate(problem, lambda target: target, baseline="uniform")
+    found = cpi_jax.evaluate(problem, lambda target: target, baseline="uniform", rollouts=4000)
     assert found.start_return == 0
     assert found.start_gain == pytest.approx(2 * (16 / 12 + 1 / 3) + 1, rel=0.05)
     with pytest.raises(InputError, match="out of range"):

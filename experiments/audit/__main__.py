@@ -1,9 +1,9 @@
 """Audits the certificate against exact values: python -m experiments.audit [KIND ...]
 
 A run is false if an update lost, a gain from μ or D was overstated, it returned a policy that loses
-from D, the first-order gain was
-understated, it converged above its tolerance, or a verdict was wrong. Each kind is also run with
-the confidence bound replaced by the sample mean, which the audit must catch.
+from D, the first-order gain was understated, it converged above its tolerance, or a verdict was
+wrong. Each kind is also run with the confidence bound replaced by the sample mean, which the audit
+must catch.
 """
 
 import sys

@@ -226,7 +226,7 @@ def certify(
     from cpi_jax._src.app.runs import certify as certifying
 
     with working():
-        if restart not in ("own", "start") and gain_from != "restart":
+        if restart != "own" and gain_from != "restart":
             warn_of_no_effect("--restart", "the test is from starts, without --gain-from restart")
         policies.check_code(code, policy, baseline)
         terms = discount, horizon, average, warm_up, window, floored
