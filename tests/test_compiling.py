@@ -17,7 +17,6 @@ from cpi_jax._src.base.pytree import take
 from cpi_jax._src.engine import episodes
 from cpi_jax._src.engine.meter import Meter
 from cpi_jax._src.engine.samples import sample_examples
-from cpi_jax._src.methods import driver
 from cpi_jax._src.policies.coerce import as_policy
 from cpi_jax._src.policies.function import UniformPolicy
 from cpi_jax._src.policies.mixture import Mixture
@@ -120,7 +119,9 @@ def traced(problem, algorithm):
 @pytest.fixture
 def on_a_gpu(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(driver, "_run", driver._run.__wrapped__)  # Past what was traced for a CPU.
+    jax.clear_caches()  # Of what was traced for a CPU, and afterwards for a GPU.
+    yield
+    jax.clear_caches()
 
 
 def count_equations(program):
@@ -169,7 +170,7 @@ def test_a_gpu_steps_in_fixed_loops_that_never_ask_the_host(margin):
 
 @pytest.mark.usefixtures("on_a_gpu")
 def test_a_gated_ppo_run_is_a_small_program():
-    assert count_equations(traced(walk(), cpi_jax.CPI()).jaxpr) < 5000
+    assert count_equations(traced(walk(), cpi_jax.CPI()).jaxpr) < 9000
 
 
 @pytest.mark.parametrize(

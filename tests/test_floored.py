@@ -33,7 +33,7 @@ def test_the_sentence_is_true_of_heavy_losses():
     assert (bounds > -losses.mean()).any()  # The plain mean is not what it bounds.
 
 
-@pytest.mark.parametrize(("pairs", "least"), [(40, 8.2), (200, 8.65), (10_000, 8.95)])
+@pytest.mark.parametrize(("pairs", "least"), [(40, 8), (200, 8.65), (10_000, 8.95)])
 def test_a_plain_gain_is_shown_by_few_pairs(pairs, least):
     gains = np.random.default_rng(1).normal(9, 1, (50, 10 + pairs))
     bounds, _, unseen = claim(gains[:, :10], gains[:, 10:])

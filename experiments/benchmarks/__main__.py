@@ -20,7 +20,7 @@ from experiments.benchmarks import exact
 from experiments.benchmarks.race import ROOT, Contender, race, report
 
 ROUNDS = int(os.getenv("ROUNDS", "5"))
-RELEASE = os.getenv("RELEASE", "5c823ea")
+RELEASE = os.getenv("RELEASE", "1f3d390")
 
 
 def run(title, *contenders, tolerance=None, rounds=ROUNDS):
@@ -129,13 +129,18 @@ def own_jit():
 
 def own_vmap():
     for case in [("table", 2e6), ("simulator", 5e4)]:
-        each = (Contender(name, f"calls.{name}", case, cores=1) for name in ("vmapped", "loop"))
-        run(f"64 seeds, {case[0]}", *each, tolerance=0.05, rounds=3)
+        ours, loop = (
+            Contender(name, f"calls.{name}", case, cores=1) for name in ("vmapped", "loop")
+        )
+        run(f"64 seeds, {case[0]}", ours, loop, tolerance=0.05, rounds=3)
+        run(f"64 seeds, {case[0]}", ours, released(ours), rounds=3)
 
 
 def sweep():
     loop = Contender("a loop, one device", "calls.sweep_as_loop", cores=1)
-    run("1,024 runs", Contender("sweep", "calls.sweep"), loop, tolerance=0.01, rounds=2)
+    ours = Contender("sweep", "calls.sweep")
+    run("1,024 runs", ours, loop, tolerance=0.01, rounds=2)
+    run("1,024 runs", ours, released(ours), rounds=2)
 
 
 def discounts():
@@ -147,8 +152,7 @@ def startup():
     for kind in ("simulator", "table"):
         with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
             ways = {"first": ("",), "released, first": ("", release()), "again": (ours,)}
-            if kind == "table":
-                ways["released, again"] = theirs, release()
+            ways["released, again"] = theirs, release()
             each = [Contender(name, "startup.solve", (kind, *way)) for name, way in ways.items()]
             run(f"Whole process, {kind}", *each, rounds=2)
 
