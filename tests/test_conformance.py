@@ -138,6 +138,9 @@ def test_on_other_worlds(name, world):
     assert run.stop != Stop.FAILED
     assert 0 < int(run.simulator_steps) <= budget
     assert 1 <= run.updates <= 4
+    if (name, world) == ("cpi", "average"):  # The walk ends, so a gain in the window cannot last.
+        assert run.history.gain_at_least[0] > run.certificate.gain_at_least == 0
+        return
 
     def learned(key, position, time):
         step = {"step": time} if world in ("horizon", "environment") else {}

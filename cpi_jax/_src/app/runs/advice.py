@@ -72,8 +72,8 @@ def _cause(problem: MDP, review: Review, result: Result, budget: int) -> str:
         return f"{found}, and {loss}. Such a rare loss can outweigh any {noun}."
     if gain < -2 * error:
         return (
-            f"The learner failed to match the first policy. {found}, so no number of steps would "
-            f"pass it. Try {SEARCH}."
+            f"The learner failed to match the first policy. {found}, so no test would pass "
+            f"it. Try {SEARCH}."
         )
     if gain <= 2 * error:
         return (
