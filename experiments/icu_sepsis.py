@@ -11,7 +11,7 @@ import pandas as pd
 
 import cpi_jax
 
-DISCOUNT, BUDGET = 0.999, 1e9
+DISCOUNT, BUDGET = 0.999, 1e8
 
 
 def load(folder):

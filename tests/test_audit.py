@@ -61,4 +61,6 @@ def test_no_verdict_is_false():
 
 @pytest.mark.parametrize("kind", ["table", "scripted", "floored", "certify"])
 def test_the_audit_catches_a_broken_bound(kind):
-    assert audited(kind, ("tied", "barely worse"), 10, broken=True).false_runs >= 5
+    # A floored run seldom offers its one test a candidate that gains nothing.
+    families = FAMILIES[:2] if kind == "floored" else ("tied", "barely worse")
+    assert audited(kind, families, 10, broken=True).false_runs >= 5

@@ -6,6 +6,8 @@ wrong. Each kind is also run with the confidence bound replaced by the sample me
 must catch.
 """
 
+import math
+import os
 import sys
 
 from experiments.audit.models import FAMILIES
@@ -15,6 +17,7 @@ RUNS = {"table": 1000, "mixture": 300, "scripted": 1000, "ppo": 200, "certify": 
 RUNS |= dict.fromkeys(["horizon", "horizon-table", "average", "floored"], 500)
 RUNS |= dict.fromkeys(["from-restarts", "guarded-table", "guarded"], 300)
 RUNS |= dict.fromkeys(["host", "host-unseeded", "continuous"], 200)
+SHARE = float(os.getenv("SHARE", "1"))  # Of those runs.
 
 if __name__ == "__main__":
     print("| Kind | Bound | δ | Models |", " | ".join(Findings._fields), "|\n" + "|---" * 11 + "|")
@@ -25,7 +28,7 @@ if __name__ == "__main__":
             (ours, 0.9, RUNS[kind] // 4),
             (broken, 0.05, RUNS[kind] // 10),
         ]:
-            seeds = range(count // len(FAMILIES))
+            seeds = range(math.ceil(SHARE * count / len(FAMILIES)))
             found = {name: total(one_run(name, n, delta) for n in seeds) for name in FAMILIES}
             setting = kind, "ours" if one_run is ours else "mean", delta
             for family, row in (found | {"all": total(found.values())}).items():

@@ -79,9 +79,15 @@ def without_a_range(table, seed):
 
 
 def from_afar(table, seed):
-    """Real episodes begin in the state that restarts weigh least, and the rest counts little."""
-    start = np.arange(table.num_states) == table.restart.argmin()
-    return table.with_distributions(start=start).with_discount(0.3)
+    """Real episodes begin in a state where no restart does, and the rest counts little."""
+    start = np.arange(table.num_states) == 0
+    return table.with_distributions(start=start, restart=table.restart * ~start).with_discount(0.1)
+
+
+def best_at_the_start(table, first):
+    """So that a change there loses from D."""
+    best = np.asarray(cpi_jax.evaluate(table, cpi_jax.exact.optimum(table).policy).probabilities)
+    return np.where(np.asarray(table.start)[:, None] > 0, best, first).astype(np.float32)
 
 
 class Kind(NamedTuple):
@@ -90,8 +96,10 @@ class Kind(NamedTuple):
     disguise: Disguise = SIMULATED
     largest_alpha: float = 1.0
     restated: object = lambda table, seed: table
+    first: object = lambda table, first: first
 
 
+GUARDED = {"restated": from_afar, "first": best_at_the_start}
 KINDS = {
     "table": Kind(careless, 5e6, disguise=Disguise()),
     # A full step would empty the mixture again.
@@ -103,8 +111,8 @@ KINDS = {
     "average": Kind(scripted, 1e6, restated=as_average_costs),
     "floored": Kind(scripted, 1e6, restated=without_a_range),
     "from-restarts": Kind(lambda *x: scripted(*x) | {"gain_from": "restart"}, 1e6),
-    "guarded-table": Kind(lambda *_: {"chooser": Careless()}, 1e6, Disguise(), restated=from_afar),
-    "guarded": Kind(lambda *_: {"chooser": Lottery()}, 1e6, restated=from_afar),
+    "guarded-table": Kind(lambda *_: {"chooser": Careless()}, 1e6, Disguise(), **GUARDED),
+    "guarded": Kind(lambda *_: {"chooser": Lottery()}, 1e6, **GUARDED),
     "host": Kind(scripted_on_host, 2e5, hosted(seeded=True)),
     "host-unseeded": Kind(scripted_on_host, 2e5, hosted(seeded=False)),
     "continuous": Kind(gaussian, 2e5, CONTINUOUS),
@@ -147,6 +155,7 @@ def auditor(name, *, broken=False):
         table, first = model(family, seed)
         cpi = cpi_jax.CPI(delta=delta, block_size=1024, **kind.options(table, first, seed))
         table = kind.restated(table, seed)
+        first = kind.first(table, first)
         before_a_run(table, seed)
         state = init(cpi, table, jax.random.key(seed), first)
         original = current = truth(table, tabled(state.policy))

@@ -82,7 +82,8 @@ class Gate:
             now = branch(closing, lambda: self.confirm(now, findings), lambda: now)
             # 5. Stop?
             if self.stop_rule is not None:
-                now, info = self.stop_rule(now, proposal, info)
+                sound = now.notes.broken == state.notes.broken
+                now, info = self.stop_rule(now, proposal._replace(sound=sound), info)
             return now, info, selection, tested
 
         def go_on() -> tuple[State, Info, Selection, Any]:
