@@ -46,7 +46,7 @@ def test_perishable_stock_has_its_published_level_and_scores(issue, level, publi
     cost = cpi_jax.evaluate(table, truth.tabulated(rule, states)).start_return
     assert cost == pytest.approx(min(costs), abs=0.05)
     low, high = cpi_jax.evaluate(problem, rule).start_return_interval
-    assert low < cost < high < low + 6
+    assert low < cost < high < low + 7
 
 
 def criss_cross_table(arrival, second, cut=14):

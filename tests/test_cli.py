@@ -222,7 +222,7 @@ def test_a_second_process_finds_its_programs_in_the_cache(tmp_path):
     )
     assert first.stdout == second.stdout
     assert json.loads(first.stdout)["values"] == pytest.approx([198, 200])
-    assert ["cache hit for 'jit_advance'" in run.stderr for run in (first, second)] == [False, True]
+    assert ["cache hit for 'jit__step'" in run.stderr for run in (first, second)] == [False, True]
 
 
 def test_the_version(cli):

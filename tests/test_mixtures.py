@@ -98,12 +98,13 @@ def several_corridors(count):
 
 @pytest.mark.slow
 @pytest.mark.optimised
-def test_more_partial_steps_than_the_capacity_all_improve():
+def test_more_partial_steps_than_the_capacity_all_improve(monkeypatch):
+    monkeypatch.setattr("cpi_jax._src.gate.selection.LARGEST_ALPHA", 0.125)  # Else two suffice.
     table = several_corridors(4)
     first = np.repeat([[0.99, 0.01], [0.9, 0.1], [0.1, 0.9], [0.01, 0.99]], 3, axis=0)
     chooser = cpi_jax.choosers.Regression(
         network=cpi_jax.Linear(), train_steps=300, learning_rate=0.02
     )
-    state, updates = exact_gains(table, CPI(chooser=chooser, capacity=3), 5e7, init=first)
+    state, updates = exact_gains(table, CPI(chooser=chooser, capacity=3), 1e7, init=first)
     assert sum(info.alpha < 1 for info in updates) > 3
     assert state.policy.components.params["scale"].shape[0] == 3

@@ -14,7 +14,7 @@ from cpi_jax import InputError, methods
 from cpi_jax._src.app.runs.identity import digest_of, same_digest
 from cpi_jax._src.app.sweeps import batches
 from cpi_jax._src.policies.coerce import as_policy
-from tests.support import walk
+from tests.support import walk, walk_table
 
 MODEL = "garnet:states=8,actions=3"
 SPEC = {
@@ -230,7 +230,10 @@ def test_a_users_simulator_from_python(tmp_path):
     assert (found.results["start_return_low"] < found.results["start_return"]).all()
     assert (found.results["start_gain"] > 0.2).all()
     last = found.curves.groupby("run_id")["start_return"].last()
-    assert last.to_numpy() == pytest.approx(found.results["start_return"], abs=0.1)
+    truth = pytest.approx(cpi_jax.exact.optimum(walk_table()).values[0], abs=0.1)
+    assert last.to_numpy() == truth
+    assert (found.results["start_return_low"] < last.to_numpy()).all()
+    assert (last.to_numpy() < found.results["start_return_high"]).all()
     assert found.summary()["score"].iloc[0] > 0.9
     assert cpi_jax.plot(found)["curves"].axes[0].get_title() == "$walk$"
     with pytest.raises(InputError, match="has changed"):
