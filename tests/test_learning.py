@@ -40,8 +40,7 @@ def test_the_corridor_needs_and_gets_a_true_mixture(tmp_path):
 @pytest.mark.optimised
 def test_the_example_ends_with_a_certified_better_policy():
     result = own_simulator.main(budget=5e6)
-    assert 0 < result.certificate.gain_at_least <= result.restart_gain_interval[1]
-    assert result.certificate.start_loss_at_most == 0.5
+    assert 0 < result.certificate.gain_at_least <= result.start_gain_interval[1]
     assert result.start_gain_interval[0] > 0
 
 

@@ -59,7 +59,7 @@ def test_a_python_rule_on_a_table_is_exact_unless_it_is_random():
 @pytest.mark.optimised
 def test_a_run_improves_on_a_python_rule_and_needs_it_to_load(tmp_path):
     result = cpi_jax.solve(walk(), init=with_an_if, budget=3e5)
-    gain = restart_return(on_walk_table(result.policy)) - restart_return(ROWS)
+    gain = cpi_jax.evaluate(walk_table(), on_walk_table(result.policy), baseline=ROWS).start_gain
     assert 0 < result.certificate.gain_at_least <= gain
     cpi_jax.save(result, tmp_path / "run")
     loaded = cpi_jax.load(tmp_path / "run", code={"policy": with_an_if})

@@ -49,6 +49,10 @@ def advise(problem: MDP, review: Review, result: Result, budget: int) -> str:
     return why
 
 
+def lacks_signal(problem: MDP, review: Review) -> bool:
+    return bool(review.flat and not review.gain > 0) and _shared_offset(problem) is None
+
+
 def _cause(problem: MDP, review: Review, result: Result, budget: int) -> str:
     gain, error, worst, steps = map(float, (review.gain, review.error, review.worst, review.steps))
     noun = gain_noun(result)

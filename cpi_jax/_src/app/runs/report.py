@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from cpi_jax._src.app.runs.advice import NO_SIGNAL, advise
+from cpi_jax._src.app.runs.advice import NO_SIGNAL, advise, lacks_signal
 from cpi_jax._src.app.runs.evaluate import exactly, figures_of, sampled
 from cpi_jax._src.app.runs.identity import settings_of
 from cpi_jax._src.app.runs.result import (
@@ -68,7 +68,7 @@ def result_of(inputs: Inputs, run: Run, returns: Returns | None, seed: int, budg
         report = _without_gain(report)
         assert review is not None
         advice = advise(problem, review, result, budget)
-        notes += (NO_SIGNAL,) * bool(review.flat and not review.gain > 0)
+        notes += (NO_SIGNAL,) * lacks_signal(problem, review)
     elif certificate is not None and _contradicts(report, certificate):
         notes += (CONTRADICTION,)
     return dataclasses.replace(
@@ -76,6 +76,7 @@ def result_of(inputs: Inputs, run: Run, returns: Returns | None, seed: int, budg
         **vars(dataclasses.replace(report, warnings=notes)),
         settings={"seed": int(seed), "budget": budget} | settings_of(problem, algorithm),
         advice=advice,
+        history=result.history if unchanged else _ending_with(result.history, report),
     )
 
 
@@ -178,6 +179,14 @@ def _tested_figures(inputs: Inputs, run: Run, unchanged: bool) -> dict[str, dict
         if np.isfinite(rows[0]).all():
             found[name] = figures_of(inputs.problem, name, *rows)
     return found
+
+
+def _ending_with(history: tuple[Update, ...], report: Evaluation) -> tuple[Update, ...]:
+    """The last update is the policy that the report measured, if the run itself did not."""
+    if not history:
+        return history
+    names = [n for n in ("start_return", "restart_return") if math.isnan(getattr(history[-1], n))]
+    return *history[:-1], dataclasses.replace(history[-1], **{n: getattr(report, n) for n in names})
 
 
 def _without_gain(report: Evaluation) -> Evaluation:
