@@ -210,11 +210,11 @@ MISTAKES = {
         "levels",
         "certificate.py::test_every_bound_of_a_run_takes_a_share_of_delta_of_its_own[learner]",
     ),
-    "Accepting a candidate of which only the first claim holds": Mistake(
+    "Letting a policy stand that has not met the guard": Mistake(
         "gate/round.py",
-        "passed = xp.all(xp.stack([each.holds for each in findings]))\n        accepted",
-        "passed = gain.holds\n        accepted",
-        "gate.py::test_a_learners_candidate_must_keep_the_start_margin",
+        "(proved.own.gain > 0) & safe &",
+        "(proved.own.gain > 0) &",
+        "claims.py::test_what_loses_from_the_start_is_returned_only_if_asked_for[greedy]",
     ),
     "Discounting rewards whose horizon is random": Mistake(
         "engine/episodes.py",
@@ -232,7 +232,7 @@ MISTAKES = {
         "gate/round.py",
         "world.source(start=self.from_start)",
         "world.source(start=False)",
-        "claims.py::test_what_loses_from_the_start_is_not_returned_unless_restarts_are_asked_for[learner]",
+        "claims.py::test_what_loses_from_the_start_is_returned_only_if_asked_for[learner]",
     ),
     "Returning a policy that loses from the start": Mistake(
         "gate/round.py",

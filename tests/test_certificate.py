@@ -69,13 +69,13 @@ def test_no_two_samplers_of_a_run_share_a_key(spied):
 
 def test_every_bound_of_a_run_takes_a_share_of_delta_of_its_own(spied):
     _, levels = spied
+    tests = [each[0, -1] for each in levels if each.size > 1]
     # A bound on OPT is looked at many times, at one level.
-    levels = [
-        next(same)
-        for _, same in itertools.groupby(levels, lambda x: id(x) if x.size > 1 else x.item())
-    ]
+    looks = itertools.groupby(each.item() for each in levels if each.size == 1)
+    levels = [each for each in levels if each.size > 1] + [np.array([[x]]) for x, _ in looks]
     claimed = sum(each[0, -1] for each in levels)
     assert len(levels) > 3
+    assert (np.diff(tests[:-2]) < 0).all()  # The closing test has the rest, for one claim or two.
     assert 0.5 * 0.05 < claimed <= 0.9 * 0.05 * (1 + 1e-6)
     assert sum(map(np.sum, levels)) - claimed <= 0.05 * 0.05 * (1 + 1e-6)
 

@@ -64,7 +64,7 @@ def test_certify_judges_from_starts_in_python_and_on_the_command_line(source, ve
 @pytest.mark.parametrize(
     "chooser", [Rush(), Learner(Offering(always(1)))], ids=["greedy", "learner"]
 )
-def test_what_loses_from_the_start_is_not_returned_unless_restarts_are_asked_for(chooser):
+def test_what_loses_from_the_start_is_returned_only_if_asked_for(chooser):
     kept = cpi_jax.solve(machine(), CPI(chooser=chooser), init=always(0), budget=1e5)
     assert kept.policy.probabilities(0)[1] == 0
     assert (kept.certificate.start_gain_at_least, kept.certificate.updates) == (0, 0)

@@ -69,8 +69,8 @@ def test_solve_save_evaluate_and_continue(cli):
         again = cli(f"evaluate {model} --policy {policy} --json")
         assert again["values"] == pytest.approx(found["values"])
     report = cli(f"solve {model} --epsilon 0.01 --init run")
-    assert "no update was made" in report
-    assert "mixed with 25% start states" in report
+    assert "no update was kept" in report
+    assert "The restart distribution is uniform" in report
     assert "other states" in cli("evaluate chain:n=9 --policy run", status=2)
     assert "already holds a run" in cli(f"solve {model} --out run", status=2)
 

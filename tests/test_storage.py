@@ -139,7 +139,7 @@ def test_a_failed_write_leaves_no_run(result, tmp_path, monkeypatch):
         ("run.json", lambda data: data.replace(b'"table"', b'"tablet"', 1), "damaged"),
         (
             "run.json",
-            lambda data: json.dumps(json.loads(data) | {"version": 3}).encode(),
+            lambda data: json.dumps(json.loads(data) | {"version": 4}).encode(),
             "Upgrade",
         ),
         ("run.json", lambda data: b"[]", "not a run"),
