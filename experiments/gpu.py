@@ -183,7 +183,7 @@ def main(arguments=None):
         parser.error(f"there is no check named {min(unknown)}")
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The checks share the device.
     if not options.small and jax.default_backend() == "cpu":
-        parser.error("JAX finds no accelerator. Install the cuda12 or cuda13 extra, or pass --small.")
+        parser.error("JAX finds no accelerator. Install a CUDA extra, or pass --small.")
 
     context, workers = multiprocessing.get_context("spawn"), {}
     for name in options.checks or CHECKS:
