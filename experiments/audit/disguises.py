@@ -37,7 +37,7 @@ def hosted(seeded):
         from experiments.audit.hosted import Hosted
 
         Hosted.load(model(FAMILIES[0], 0)[0], 0)
-        environment()
+        environment().pool._self_contained = False  # Worker processes would not get the table.
         Hosted.load(table, seed)
 
     def problem(table):
