@@ -186,9 +186,7 @@ def policy_advantage(
     """
     problem = as_problem(problem)
     policy, other = as_policy(problem, policy), as_policy(problem, other)
-    problem.require_each_action("An estimate of advantages or action values")
-    problem.require_range("An estimate of advantages or action values")
-    problem.require_samplable()
+    _require_action_values(problem)
     sizes = check_samples(samples), check_delta(delta)
     return checked(_policy_advantage(problem, policy, other, key, *sizes))
 
@@ -230,6 +228,13 @@ def check_rollouts(problem: MDP, rollouts: Any) -> Any:
     if not (problem.bounded or is_traced(rollouts) or rollouts >= fewest):
         raise InputError(f"Without a range, an interval needs {fewest} rollouts, not {rollouts}.")
     return rollouts
+
+
+def _require_action_values(problem: MDP) -> None:
+    purpose = "An estimate of advantages or action values"
+    problem.require_each_action(purpose)
+    problem.require_range(purpose)
+    problem.require_samplable()
 
 
 def _estimate_mean(
@@ -297,9 +302,7 @@ def _of_state(
 ) -> Estimate:
     problem = as_problem(problem)
     policy = as_policy(problem, policy)
-    problem.require_each_action("An estimate of advantages or action values")
-    problem.require_range("An estimate of advantages or action values")
-    problem.require_samplable()
+    _require_action_values(problem)
     if isinstance(problem, TabularMDP) and not is_traced(state):
         state = check_count("The state's position", state, 0, problem.num_states - 1)
     like = problem.example_state()

@@ -106,7 +106,7 @@ class Review(NamedTuple):
     Attributes:
         first: the first policy, in the shape of the result.
         candidate, has_candidate: the best policy that was not proved.
-        figures: `[2, 3, 3]`: a `Bound`'s, from D and from μ.
+        figures: `[2, 4, 3]`: a `Bound`'s, from D and from μ.
         gain, error, worst: the last candidate's estimated gain, its error, and its worst episode.
         rare_loss: that episode lost many times what any other gained.
         steps: what a test would need to show that gain.

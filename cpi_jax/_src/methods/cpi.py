@@ -157,6 +157,7 @@ class CPI(CertifyingAlgorithm, kw_only=True):
             xp.where(outlook.gains.samples > 0, figure, np.nan)
             for figure in (outlook.gains.mean, outlook.gains.error, outlook.gains.least)
         )
+        worst = xp.fmin(worst, notes.rare_loss)
         from_restart = not gate.from_start or problem.restarts_at_start()
         return Review(
             first=state.first,
@@ -167,9 +168,8 @@ class CPI(CertifyingAlgorithm, kw_only=True):
             ),
             gain=gain,
             error=error,
-            worst=xp.fmin(worst, notes.rare_loss),
-            rare_loss=xp.fmin(worst, notes.rare_loss)
-            < -RARE * xp.maximum(outlook.gains.most, abs(gain)),
+            worst=worst,
+            rare_loss=worst < -RARE * xp.maximum(outlook.gains.most, abs(gain)),
             steps=outlook.steps_to_show(gate.world, gain),
             broken=notes.broken,
             flat=notes.flat,

@@ -45,7 +45,7 @@ class Certificate:
         start_floor, start_unseen_share: the same for `start_gain_at_least`.
         horizon, warm_up, window: the steps that count, unless all do.
         counted_steps: the steps of a discounted return that floored evidence is about.
-        looked_ahead: under an average, the length of the episodes in which the gain lasted.
+        looked_ahead: under an average, the length of the episodes that did not contradict it.
     """
 
     delta: float
