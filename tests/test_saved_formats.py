@@ -264,8 +264,9 @@ def test_an_unfinished_sweep_goes_on_as_it_began(folder, source, tmp_path):
     ).results
     after = unfinished.sweep(tmp_path).results
     assert (len(before), len(after)) == (1, 3)
-    assert after[:1][before.columns].equals(before)
-    assert after["gain_from"][1:].tolist() == [source] * 2
+    kept = after["run_id"].isin(before["run_id"])  # With two devices, any run may end first.
+    assert after[kept][before.columns].reset_index(drop=True).equals(before)
+    assert after["gain_from"][~kept].tolist() == [source] * 2
     assert (after["gain_at_least"] > 0).all()
 
 
