@@ -4,12 +4,15 @@ import contextlib
 import os
 from pathlib import Path
 
+import loky
+
 MOST_CORES = 16  # Beyond this, a batch leaves each core too little to do.
+MEMORY_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
 def cores() -> int:
-    found = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(found or 1, MOST_CORES)
+    """Within this process's affinity and its container's quota."""
+    return min(loky.cpu_count(), MOST_CORES)
 
 
 def memory() -> int:
@@ -22,6 +25,7 @@ def memory() -> int:
         limits += [
             resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)
         ]
-    with contextlib.suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    for file in MEMORY_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(file).read_bytes()))
     return min(limit for limit in limits if limit > 0)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, overload
@@ -10,6 +9,7 @@ from typing import Any, overload
 import numpy as np
 
 from cpi_jax._src.base.errors import InputError, check_count, check_number, warn_of_no_effect
+from cpi_jax._src.base.machine import cores
 from cpi_jax._src.exact import average, discounted, finite, ordered, undiscounted
 from cpi_jax._src.exact.linear import Matrices, solve_chain
 from cpi_jax._src.policies.coerce import PolicyLike, as_table
@@ -122,7 +122,7 @@ def optimum(  # type: ignore[misc]
     batches = _batches(tables)
     if len(batches) == 1:
         return solve(tables) if several else solve(tables)[0]
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, THREADS)) as threads:
+    with ThreadPoolExecutor(min(cores(), THREADS)) as threads:
         return list(itertools.chain(*threads.map(solve, batches)))
 
 

@@ -1,5 +1,6 @@
 """The command. JAX is imported only inside its parts, so that `--help` is instant."""
 
+import io
 import json
 import sys
 from pathlib import Path
@@ -104,6 +105,8 @@ def list_choices(as_json: Json = False) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     """Exit with 0 for a result, 2 for bad input, 3 if `certify` shows no gain, else 1."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a label's letters, or α.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="cpi-jax")
     except (InputError, OSError) as error:

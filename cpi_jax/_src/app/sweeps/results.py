@@ -30,8 +30,9 @@ ADDED = (  # Columns that earlier format versions lack.
     *("start_gain_at_least", "evidence", "warnings", "gain_from", "floor", "unseen_share"),
     *("evaluation_steps", "curve_steps", "over"),
 )
-# pandas 3 reads floats back exactly, and warns of this option.
-EXACT_FLOATS = {"float_precision": "round_trip"} if pd.__version__.startswith("2.") else {}
+# From 3.1, pandas reads floats back exactly, and warns of this option.
+ROUNDS_FLOATS = pd.__version__.startswith(("2.", "3.0."))
+EXACT_FLOATS = {"float_precision": "round_trip"} if ROUNDS_FLOATS else {}
 
 
 class Sweep:

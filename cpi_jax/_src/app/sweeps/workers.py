@@ -130,7 +130,7 @@ def _work(
     with jax.enable_x64(x64):
         began, places = time.monotonic(), shape.places() if shape else 1
         outcomes = run_batch(runs, shape, sources())
-        speed = min(BATCH_SECONDS / (time.monotonic() - began), 8)
+        speed = BATCH_SECONDS / max(time.monotonic() - began, BATCH_SECONDS / 8)
     return outcomes, int(speed * len(runs) / places)
 
 
