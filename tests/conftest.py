@@ -4,6 +4,8 @@ from pathlib import Path
 import jax
 import pytest
 
+from cpi_jax._src.base.machine import PATIENCE
+
 # Most of the tests' time would go into compiling. With these, and without LLVM's optimisations
 # unless a test is marked `optimised`, it takes a quarter as long.
 OLD_EMITTERS = {
@@ -16,6 +18,7 @@ QUICK_TO_COMPILE = [
     OLD_EMITTERS.get(jax.__version_info__[:2], ""),
 ]
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_TO_COMPILE).strip())
+os.environ["XLA_FLAGS"] += f" {PATIENCE}"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start.
 jax.config.update("jax_disable_most_optimizations", True)
 

@@ -28,8 +28,15 @@ splitting_is_off: Any = jax.make_user_context(False)
 _in_kernel: Any = jax.make_user_context(False)
 
 
+def devices() -> list[Any]:
+    """Those to work on. `jax.default_device` may name one, or a platform."""
+    chosen = jax.default_device.value
+    return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
+
+
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    chosen = jax.default_device.value or jax.default_backend()
+    return getattr(chosen, "platform", chosen) == "cpu"
 
 
 def in_turn(function: Callable[[], T]) -> T:

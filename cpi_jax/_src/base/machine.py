@@ -7,6 +7,8 @@ from pathlib import Path
 import loky
 
 MOST_CORES = 16  # Beyond this, a batch leaves each core too little to do.
+# How long a CPU device may wait for another. XLA takes it only from XLA_FLAGS, as it starts.
+PATIENCE = "--xla_cpu_collective_call_terminate_timeout_seconds=1000000000"
 MEMORY_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 

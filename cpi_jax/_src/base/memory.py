@@ -1,9 +1,8 @@
 """Refuses work that cannot fit, before XLA fails with no word of the cause."""
 
-import jax
-
 from cpi_jax._src.base import machine
 from cpi_jax._src.base.errors import InputError
+from cpi_jax._src.base.kernels import devices
 
 
 class TooLarge(InputError):
@@ -12,7 +11,7 @@ class TooLarge(InputError):
 
 def memory_of_a_device() -> int:
     """In bytes. CPU devices share the machine's."""
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    limit = (devices()[0].memory_stats() or {}).get("bytes_limit")
     return limit or machine.memory()
 
 

@@ -6,15 +6,19 @@ import stat
 import sys
 from pathlib import Path
 
-from cpi_jax._src.base.machine import cores
+from cpi_jax._src.base.machine import PATIENCE, cores
+
+QUIET = "--xla_cpu_collective_call_warn_stuck_timeout_seconds=1000000000"
 
 
 def configure_jax() -> None:
     """Use every core and keep compiled programs, unless the environment already says how."""
-    if "jax" not in sys.modules:  # The process is ours. Imports and tracing leave little garbage.
-        gc.set_threshold(10**6)
+    if ours := "jax" not in sys.modules:
+        gc.set_threshold(10**6)  # Imports and tracing leave little garbage.
     import jax
 
+    if ours and jax.__version_info__ < (0, 13):  # XLA aborts on a flag that it has dropped.
+        os.environ["XLA_FLAGS"] = f"{PATIENCE} {QUIET} {os.getenv('XLA_FLAGS', '')}"
     chosen = "JAX_NUM_CPU_DEVICES" in os.environ or "device_count" in os.getenv("XLA_FLAGS", "")
     if not chosen:
         try:

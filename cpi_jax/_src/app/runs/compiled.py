@@ -1,6 +1,8 @@
 """How the host compiles the pure core."""
 
 import functools
+import os
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -11,7 +13,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from cpi_jax._src.base.control import Kernel
 from cpi_jax._src.base.freeze import calls_host
-from cpi_jax._src.base.kernels import on_cpu, splitting_is_off
+from cpi_jax._src.base.kernels import devices, on_cpu, splitting_is_off
+from cpi_jax._src.base.machine import PATIENCE
 from cpi_jax._src.base.memory import require_memory
 from cpi_jax._src.base.noise import key_of
 from cpi_jax._src.base.pytree import is_key
@@ -60,7 +63,8 @@ class Program:
     def prepare(self, *arguments: Any) -> Prepared:
         """Trace now, and compile in the background. The arguments may be shapes."""
         leaves, structure = jax.tree.flatten(arguments)
-        kept = _kept(self, structure, tuple(map(_type_of, leaves)), jax.enable_x64.value)
+        settings = jax.enable_x64.value, jax.default_device.value
+        kept = _kept(self, structure, tuple(map(_type_of, leaves)), *settings)
         if not kept:
             kept.append(self._compile(arguments))
         return kept[0]
@@ -111,14 +115,14 @@ class Compiler:
         return jax.tree.map(lambda x: key if is_key(x) else np.zeros(x.shape, x.dtype), shapes)
 
     def _placing(self, kernel: Kernel, arguments: tuple[Any, ...]) -> tuple[Program, Any]:
-        shared = kernel.parallel and not self._alone and jax.local_device_count() > 1
+        shared = kernel.parallel and not self._alone and _can_share()
 
         def put(leaf: Any) -> Any:
             if isinstance(leaf, jax.Array):
                 return jax.device_get(leaf)
             if id(leaf) in self._large:
                 if (id(leaf), shared) not in self._copies:
-                    everywhere = NamedSharding(lane_mesh(jax.local_devices()), PartitionSpec())
+                    everywhere = NamedSharding(lane_mesh(devices()), PartitionSpec())
                     self._copies[id(leaf), shared] = jax.device_put(
                         leaf, everywhere if shared else None
                     )
@@ -129,12 +133,23 @@ class Compiler:
         return _program(kernel, self._brief, shared), jax.tree.map(put, arguments)
 
 
+def _can_share() -> bool:
+    patient = PATIENCE.partition("=")[0] in os.getenv("XLA_FLAGS", "")
+    if len(devices()) > 1 and not patient:
+        warnings.warn(
+            "Only one CPU device is used, since XLA aborts the process if one waits a minute for "
+            f"another. To use all, set XLA_FLAGS={PATIENCE} before JAX starts.",
+            stacklevel=1,
+        )
+    return len(devices()) > 1 and patient
+
+
 @functools.cache
 def _program(kernel: Kernel, brief: bool, shared: bool) -> Program:
     @functools.wraps(kernel.function)
     def function(*arguments: Any) -> Any:
-        devices = jax.local_devices()[: None if shared and not calls_host(arguments) else 1]
-        return on_devices(kernel.function, devices)(*arguments)
+        used = devices()[: None if shared and not calls_host(arguments) else 1]
+        return on_devices(kernel.function, used)(*arguments)
 
     return Program(function, brief=brief)
 

@@ -18,7 +18,7 @@ from cpi_jax._src.app.sweeps.sources import Sources
 from cpi_jax._src.app.sweeps.spec import RunSpec
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.freeze import calls_host
-from cpi_jax._src.base.kernels import on_cpu
+from cpi_jax._src.base.kernels import devices, on_cpu
 from cpi_jax._src.base.memory import TooLarge
 from cpi_jax._src.base.noise import words_of
 from cpi_jax._src.base.pytree import take
@@ -41,21 +41,21 @@ def run_batch(runs: Sequence[RunSpec], shape: Shape | None, sources: Sources) ->
 @contextlib.contextmanager
 def _free_device() -> Iterator[Any]:
     with host:
-        devices = _devices()
-    device = devices.get()
+        free = _queue_of(*devices())
+    device = free.get()
     try:
         yield device
     finally:
-        devices.put(device)
+        free.put(device)
 
 
 @functools.cache
-def _devices() -> queue.SimpleQueue[Any]:
+def _queue_of(*usable: Any) -> queue.SimpleQueue[Any]:
     """Threads can share a CPU device, and then also share what is compiled for it."""
-    devices: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    for device in jax.local_devices():
-        devices.put(jax.local_devices()[0] if on_cpu() else device)
-    return devices
+    free: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    for device in usable:
+        free.put(usable[0] if on_cpu() else device)
+    return free
 
 
 def _surviving(

@@ -14,7 +14,7 @@ from cpi_jax._src.app.sweeps.sources import Sources
 from cpi_jax._src.app.sweeps.spec import RunSpec, Spec, SpecLike, read_spec
 from cpi_jax._src.base.errors import InputError, check_count, warn_of_no_effect
 from cpi_jax._src.base.freeze import calls_host
-from cpi_jax._src.base.kernels import on_cpu
+from cpi_jax._src.base.kernels import devices, on_cpu
 from cpi_jax._src.base.memory import memory_of_a_device
 from cpi_jax._src.base.noise import key_of
 from cpi_jax._src.base.pytree import size_of
@@ -44,12 +44,12 @@ class Shape:
 
     def places(self) -> int:
         """The runs at work on each device here. A core is fastest on one, and a GPU on many."""
-        share = -(-self.runs // jax.local_device_count())
+        share = -(-self.runs // len(devices()))
         fitting = max(_spare_memory() // self.working_bytes, 1)
         return self.width or (1 if on_cpu() else min(WIDEST, share, fitting))
 
     def memory(self) -> int:
-        return jax.local_device_count() * self.places() * self.working_bytes
+        return len(devices()) * self.places() * self.working_bytes
 
 
 class Group(NamedTuple):
@@ -148,7 +148,7 @@ def _working_bytes(inputs: Inputs) -> int:
 
 
 def _spare_memory() -> int:
-    sharing = jax.local_device_count() if on_cpu() else 1
+    sharing = len(devices()) if on_cpu() else 1
     return int(MEMORY_SHARE * memory_of_a_device() / sharing)
 
 
@@ -159,7 +159,7 @@ def _describe(group: Group) -> str:
     line += f": {len(group.runs):,} runs"
     if group.shape is None:
         return f"{line}, on the host"
-    together = group.shape.places() * jax.local_device_count()
+    together = group.shape.places() * len(devices())
     return f"{line}, {together:,} at a time, in about {_size(group.shape.memory())}"
 
 

@@ -22,6 +22,7 @@ from cpi_jax._src.app.sweeps.plan import Group, Shape
 from cpi_jax._src.app.sweeps.sources import Sources
 from cpi_jax._src.app.sweeps.spec import RunSpec
 from cpi_jax._src.base.errors import InputError, import_extra
+from cpi_jax._src.base.kernels import devices
 from cpi_jax._src.base.version import RELEASE
 
 BATCH_SECONDS = 3.0  # About what a crash loses, unless a single run takes longer.
@@ -35,7 +36,8 @@ NO_WORKERS = (
 class Workers(NamedTuple):
     """`sources(runs)` gives a function that a worker calls for its `Sources`.
 
-    `deaths` are the errors which say that a batch killed its workers.
+    `deaths` are the errors which say that a batch killed its workers. `device` is the
+    caller's `jax.default_device`, which other threads do not inherit.
     """
 
     name: str
@@ -43,15 +45,18 @@ class Workers(NamedTuple):
     headcount: Callable[[], int]
     sources: Callable[[list[RunSpec]], Callable[[], Sources]]
     deaths: tuple[type[Exception], ...] = ()
+    device: Any = None
 
 
 @contextlib.contextmanager
 def local_devices(sources: Sources) -> Iterator[Workers]:
-    count = jax.local_device_count()
-    name = f"{count} × {jax.local_devices()[0].device_kind}"
+    count = len(devices())
+    name = f"{count} × {devices()[0].device_kind}"
     pool = futures.ThreadPoolExecutor(count)
     try:
-        yield Workers(name, pool, lambda: count, lambda _: lambda: sources)
+        yield Workers(
+            name, pool, lambda: count, lambda _: lambda: sources, (), jax.default_device.value
+        )
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a long run.
 
@@ -94,7 +99,7 @@ def run_on(workers: Workers, groups: Sequence[Group]) -> Iterator[Outcome]:
 
     def submit(index: int, runs: list[RunSpec]) -> None:
         task = runs, groups[index].shape, workers.sources(runs), jax.enable_x64.value
-        out[workers.executor.submit(functools.partial(_work, *task))] = index, runs
+        out[workers.executor.submit(functools.partial(_work, *task, workers.device))] = index, runs
 
     deserted = False
     while out or any(waiting):
@@ -124,10 +129,10 @@ def run_on(workers: Workers, groups: Sequence[Group]) -> Iterator[Outcome]:
 
 
 def _work(
-    runs: list[RunSpec], shape: Shape | None, sources: Callable[[], Sources], x64: bool
+    runs: list[RunSpec], shape: Shape | None, sources: Callable[[], Sources], x64: bool, device: Any
 ) -> tuple[list[Outcome], int]:
     """On a worker: the outcomes, and how many times to fill its places in the next task."""
-    with jax.enable_x64(x64):
+    with jax.enable_x64(x64), jax.default_device(device or jax.default_device.value):
         began, places = time.monotonic(), shape.places() if shape else 1
         outcomes = run_batch(runs, shape, sources())
         speed = BATCH_SECONDS / max(time.monotonic() - began, BATCH_SECONDS / 8)
