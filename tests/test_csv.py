@@ -1,5 +1,6 @@
 import gzip
 
+import numpy as np
 import pytest
 
 import cpi_jax
@@ -63,8 +64,14 @@ def test_numbers_as_typed(tmp_path, probability, reward, options, meaning):
     ("text", "note"),
     [
         (HEADER.replace(",", ";") + "0;0;0;1,0;1.250", "'1.250' is read as 1250"),
-        (HEADER + "Home,go,home,1,1", "'Home' and 'home' are read as two states"),
-        (f"weight,{HEADER}1,0,0,0,1,1", "not used: weight"),
+        (
+            f"model_discount,{HEADER}.5,A,go,a,1,1\n,a,go,A,1,1",
+            "'A' and 'a' are read as two states",
+        ),
+        (f"count,{HEADER}7,0,0,0,1,1", "not used: count"),
+        (f"note_checked,{HEADER}true,0,0,0,1,1", "not used: note_checked"),
+        (HEADER + "0,0,0,0.333,1\n" * 3, "scaled to sum to 1"),
+        (HEADER + "0,0,0,0.6666,1\n0,0,0,0.3333,1", "scaled to sum to 1"),
     ],
 )
 def test_what_might_surprise_gets_a_note(tmp_path, text, note):
@@ -144,6 +151,15 @@ def test_column_order_case_and_the_terminated_flag(tmp_path):
         (HEADER[:-1] + ',note\n0,0,0,1,1,"oh\n1,0,0,1,1,\n', "Line 2: a quote is left open"),
         (f"cost,{HEADER}1,0,0,0,1,1", "both a reward and a cost"),
         (f"terminal,{HEADER}1,0,0,0,1,1", "name it terminated"),
+        (f"final,{HEADER}no,0,0,0,1,1\nYes,0,1,0,1,1", "'final' would not be used"),
+        (f"{HEADER[:-1]},over\n0,0,0,1,1\n0,1,0,1,1,x", "'over' would not be used"),
+        (f"allowed,terminated,{HEADER}1,0,0,0,0,1,1\n0,0,0,1,0,1,9", "'allowed' would not be"),
+        (f"discount,{HEADER}0.9,0,0,0,1,1", "'discount' would not be used"),
+        (HEADER + "worn,go,wron,1,1", "Line 2 leads to 'wron'"),
+        (f"terminated,{HEADER}no,14,go,41,1,1", "Line 2 leads to 41"),
+        (HEADER + "Home,go,home,1,1\nhome,go,home,1,1", "'Home' and 'home' are nearly the same"),
+        (HEADER + "0,go on,0,1,1\n0,goon,0,1,1", "actions 'go on' and 'goon'"),
+        (HEADER + "0,0,0,0.9,1\n0,0,0,0.0995,1", "sum to 0.9995: rounding"),
         (f"Reward,{HEADER}1,0,0,0,1,1", "2 columns for reward"),
         (f"terminated,{HEADER}maybe,0,0,0,1,1", "Line 2: terminated is 'maybe'"),
         (HEADER + "0,a,0,1,1\n#0,b,0,1,500", "Line 3 begins with #"),
@@ -157,6 +173,26 @@ def test_column_order_case_and_the_terminated_flag(tmp_path):
 def test_bad_files_name_the_cause(tmp_path, text, complaint):
     with pytest.raises(InputError, match=complaint):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"is_done,{HEADER}true,0,0,0,1,3",
+        f"terminated,{HEADER}true,0,0,1,1,3",
+        f"state_mark,{HEADER},0,0,1,1,3\n1,1,,,,",
+        "idstatefrom,idaction,idstateto,probability,reward\n0,0,1,1,3",
+    ],
+)
+def test_the_ways_to_end_an_episode(tmp_path, text):
+    assert exact.values(read(tmp_path, text), None)[0] == 3
+
+
+@pytest.mark.parametrize("unused", [{"done": [True]}, {"absorbing": [1]}, {"start_probs": [0.5]}])
+def test_an_array_that_would_change_the_model_is_not_dropped(tmp_path, unused):
+    np.savez(tmp_path / "model.npz", P=np.ones((1, 1, 1)), R=np.ones((1, 1)), **unused)
+    with pytest.raises(InputError, match=f"{min(unused)}' would not be used"):
+        cpi_jax.read_model(tmp_path / "model.npz", discount=0.5)
 
 
 def test_stacked_models_need_a_choice(tmp_path):

@@ -93,6 +93,14 @@ def test_bad_files_name_the_cause(tmp_path, read, content, complaint):
         getattr(cpi_jax, f"read_{read}")(written(tmp_path, content), NAMED)
 
 
+def test_a_line_that_could_be_a_header_or_a_row_is_refused(tmp_path):
+    table = cpi_jax.tabular([0, 0, 1, 1], [0, 1] * 2, 1, 1, [1, 2, 0, 0], discount=0.5)
+    for read, content in (cpi_jax.read_policy, "0,1\n1,0"), (cpi_jax.read_weights, "0,1\n1,0.5"):
+        with pytest.raises(InputError, match="could be a header"):
+            read(written(tmp_path, content), table)
+    assert cpi_jax.read_policy(written(tmp_path, "0,1.0\n1,0"), table)[0].tolist() == [0, 1]
+
+
 def test_commas_that_could_be_either_are_refused(tmp_path):
     with pytest.raises(InputError, match="decimal marks or separate cells"):
         cpi_jax.read_weights(written(tmp_path, "1,2\n5,3\n9,5"), NUMBERED)

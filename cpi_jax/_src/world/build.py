@@ -253,6 +253,8 @@ def _validated(listing: Listing) -> Outcomes:
     refuse(allowed & (total == 0), total, f"the probabilities sum to 0, not 1. {hint}")
     refuse(error > SUM_TOLERANCE, total, "the probabilities sum to {:.6g}, not 1")
     if error.max() > FLOAT32_ROUNDING:
+        short = error > np.bincount(pair, _rounding_of(probability))[pair] + FLOAT32_ROUNDING
+        refuse(short, total, "the probabilities sum to {:.6g}: rounding would leave them nearer 1")
         worst = int(error.argmax())
         warnings.warn(
             f"{place(worst)}: the probabilities sum to {total[worst]:.7g}. "
@@ -263,6 +265,12 @@ def _validated(listing: Listing) -> Outcomes:
     scaled = probability / np.where(error > NEGLIGIBLE, total, 1)
     outcomes = dataclasses.replace(outcomes, probability=scaled, reward=reward)
     return outcomes if possible.all() else outcomes[possible]
+
+
+def _rounding_of(probability: np.ndarray) -> np.ndarray:
+    """How far each may be off, if typed with three decimals or more. A lost outcome is further."""
+    two, three = (abs(probability - probability.round(digits)) < 1e-7 for digits in (2, 3))
+    return np.where(three & ~two, 5e-4, 5e-5) * (probability > 0)
 
 
 def _with_rests(outcomes: Outcomes, idle: np.ndarray) -> Outcomes:

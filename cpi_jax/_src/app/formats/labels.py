@@ -19,10 +19,13 @@ _WHOLE = re.compile(r"(-?\d+([.,]00?)?)?")
 
 
 class Spellings:
-    """Gives each distinct cell a code as a file is read, and the codes labels at its end."""
+    """Gives each distinct cell a code as a file is read, and the codes labels at its end.
 
-    def __init__(self, noun: str) -> None:
-        self._noun = noun
+    In a file that was `exported`, names that differ only in case or spacing were meant to.
+    """
+
+    def __init__(self, noun: str, exported: bool) -> None:
+        self._noun, self._exported = noun, exported
         self._codes: dict[str, int] = collections.defaultdict(itertools.count().__next__)
 
     def coded(self, cells: np.ndarray) -> np.ndarray:
@@ -38,7 +41,7 @@ class Spellings:
         if None in numbers:
             self._refuse_twins_among(names)
             meaning: dict[str, Any] = {name: unmarked(name) for name in names}
-            self._warn_of_twins(list(dict.fromkeys(meaning.values())))
+            self._check_near_twins(list(dict.fromkeys(meaning.values())))
         else:
             meaning = dict(zip(names, numbers, strict=True))
             self._refuse_twins(meaning)
@@ -68,13 +71,18 @@ class Spellings:
             f"they are one {self._noun}, or give them names if they are two."
         )
 
-    def _warn_of_twins(self, names: list[str]) -> None:
+    def _check_near_twins(self, names: list[str]) -> None:
         first: dict[Any, str] = {}
         for name in names:
             number = number_in(name)
             twin = first.setdefault(
                 "".join(name.casefold().split()) if number is None else number, name
             )
+            if twin != name and not self._exported:
+                raise InputError(
+                    f"The {self._noun}s {twin!r} and {name!r} are nearly the same. Spell them "
+                    f"alike if they are one {self._noun}, or less alike if they are two."
+                )
             if twin != name:
                 warnings.warn(f"{twin!r} and {name!r} are read as two {self._noun}s.", stacklevel=1)
                 return

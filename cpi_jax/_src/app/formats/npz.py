@@ -11,6 +11,7 @@ import numpy as np
 from cpi_jax._src.app.formats.archives import read_archive
 from cpi_jax._src.app.formats.arrays import array_listing
 from cpi_jax._src.app.formats.files import replacing
+from cpi_jax._src.app.formats.text import check_unused
 from cpi_jax._src.base.errors import InputError, warn_of_no_effect
 from cpi_jax._src.world.build import Listing, Outcomes, labelled_outcomes
 from cpi_jax._src.world.table import tupled
@@ -53,6 +54,9 @@ def read_npz(path: Path, *, layout: str | None = None) -> Listing:
         if array.dtype.kind not in ("b" if flag else "biuf") or size not in (None, array.shape):
             raise InputError(f"{name} has the shape {array.shape} and the dtype {array.dtype}.")
         extras[name] = float(array) if size == () else array
+    for name, array in arrays.items():
+        binary = array.dtype.kind in "iuf" and array.ndim > 0 and np.isin(array, (0, 1)).all()
+        check_unused(name, bool((binary or array.dtype == bool) and array.any()))
     if arrays:
         warnings.warn(f"These arrays are not used: {', '.join(arrays)}.", stacklevel=1)
     return dataclasses.replace(listing, **extras)

@@ -1,7 +1,6 @@
 """Files with something for each state of a table: a policy, or weights."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -168,10 +167,9 @@ def _policy(rows: _Rows, table: TabularMDP) -> np.ndarray:
             f"Line {rows.lines[0]}: expected a header with state and action, a header with state "
             f"and the actions' names, or {table.num_states:,} rows of probabilities."
         )
-    policy = _matrix(rows, table.num_actions)
-    if in_order and not table.earning[-1]:
-        warnings.warn(f"Line {rows.lines[0]} is read as the first state's row.", stacklevel=1)
-    return policy
+    if rows.cells[0] == list(map(str, table.actions)) and not table.earning[-1]:
+        raise _header_or_row(rows)
+    return _matrix(rows, table.num_actions)
 
 
 def _long_policy(header: list[str], body: _Rows, table: TabularMDP) -> np.ndarray:
@@ -253,8 +251,15 @@ def _one_state_a_row(rows: _Rows, states: Positions) -> _Rows:
             f"Line {rows.lines[0]}: expected a state and a weight, or those two words."
         )
     if first == ["0", "1"] and all((parse(row[-1], ".") or 0) < 1 for row in others):
-        warnings.warn(f"Line {rows.lines[0]} is read as a weight of 1 for state 0.", stacklevel=1)
+        raise _header_or_row(rows)
     return rows
+
+
+def _header_or_row(rows: _Rows) -> InputError:
+    return InputError(
+        f"Line {rows.lines[0]} could be a header or the first state's row. If it is a row, write "
+        "its 1 as 1.0. If not, give the file a column headed state."
+    )
 
 
 def _below_title(rows: _Rows) -> _Rows:

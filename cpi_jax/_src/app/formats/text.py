@@ -26,6 +26,8 @@ DELIMITERS = ",", ";", "\t", "|", " "
 TITLE_ROWS, BLOCK_CELLS = 100, 2**16  # A block's strings stay in the cache.
 PACKINGS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open, b"BZh9": bz2.open}
 ENDING = '\u200b"'  # A last line. It closes a quote that was left open, which pandas would refuse.
+TELLING = re.compile("termin(al|at)|discount|gamma|horizon|^start|^init|reward|cost|penalt")
+ASIDE = re.compile("note|comment|(id|index|unnamed0|states|actions|policy)$")
 
 
 class Rows(NamedTuple):
@@ -126,6 +128,17 @@ def column_key(cell: str) -> str:
     """A column's name without its case, spacing, punctuation and unit."""
     spelt = re.sub(r"^[-−]", "minus", re.sub(r"(?<=^s)['′’]$", "prime", cell.casefold()))
     return re.sub(r"\(.*\)|\[.*\]|[\W_]", "", spelt)
+
+
+def check_unused(name: str, is_flag: bool) -> None:
+    """Refuse a column or an array without which the model might be another."""
+    key = column_key(name)
+    if (is_flag or TELLING.search(key)) and not ASIDE.match(key):
+        raise InputError(
+            f"{name!r} would not be used, but seems to be part of the model. If it says that a "
+            "transition ends the episode, name it terminated. If not, give it a name from "
+            f"docs/tables.md, or have it ignored by naming it note_{key}."
+        )
 
 
 def warn_of_unused(columns: list[str]) -> None:

@@ -1,10 +1,9 @@
 """Finds the header of a CSV transition list, and what each of its columns holds."""
 
-import difflib
 import re
 from typing import NamedTuple
 
-from cpi_jax._src.app.formats.text import TITLE_ROWS, Rows, TextFile, column_key, warn_of_unused
+from cpi_jax._src.app.formats.text import TITLE_ROWS, Rows, TextFile, column_key
 from cpi_jax._src.base.errors import InputError
 
 # A column's first spellings are certain. Those after the bar count only if none of these is there.
@@ -15,7 +14,7 @@ SPELLINGS = {
     "probability": "probability | prob p",
     "reward": "reward | rewards r",
     "cost": "cost | costs",
-    "terminated": "terminated | done",
+    "terminated": "terminated | done isdone isterminated",
     "outcome": "idoutcome |",
     "model_discount": "modeldiscount |",
     "model_start_share": "modelstartshare |",
@@ -32,6 +31,12 @@ class Header(NamedTuple):
     line: int
     cells: list[str]  # Up to the last that has a name.
     places: dict[str, int]
+
+    @property
+    def unused(self) -> list[int]:
+        """Without a first column that has no heading, which is the row names of pandas or R."""
+        first = not self.cells[0]
+        return [at for at in range(first, len(self.cells)) if at not in self.places.values()]
 
 
 def find_header(file: TextFile) -> Header:
@@ -80,13 +85,4 @@ def _places(line: int, cells: list[str], found: dict[str, list[int]]) -> dict[st
             f"Line {line}: there is both a reward and a cost column. Combine them, or rename the "
             "one that is not to be used."
         )
-    used = {name: places[0] for name, places in found.items()}
-    ignored = [cell for place, cell in enumerate(cells) if cell and place not in used.values()]
-    for cell in ignored if "terminated" not in used else ():
-        if difflib.get_close_matches(column_key(cell), ["terminated"], cutoff=0.7):
-            raise InputError(
-                f"Line {line}: if {cell!r} says that a transition ends the episode, name it "
-                "terminated. If not, give it a less similar name."
-            )
-    warn_of_unused(ignored)
-    return used
+    return {name: places[0] for name, places in found.items()}

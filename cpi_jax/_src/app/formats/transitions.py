@@ -11,7 +11,14 @@ import numpy as np
 
 from cpi_jax._src.app.formats.labels import Positions, Spellings
 from cpi_jax._src.app.formats.numbers import Column, Numbers
-from cpi_jax._src.app.formats.text import TextFile, cleaned, column_key, trimmed
+from cpi_jax._src.app.formats.text import (
+    TextFile,
+    check_unused,
+    cleaned,
+    column_key,
+    trimmed,
+    warn_of_unused,
+)
 from cpi_jax._src.app.formats.transition_header import FEATURE, Header, find_header
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.world.build import Listing, Outcomes, check_size
@@ -32,7 +39,8 @@ def read_transitions(
 ) -> Listing:
     file = TextFile(path, encoding)
     header = find_header(file)
-    states, actions, models = Spellings("state"), Spellings("action"), Spellings("idoutcome")
+    exported = "model_discount" in header.places
+    states, actions, models = (Spellings(n, exported) for n in ("state", "action", "idoutcome"))
     spellings = {"state": states, "next_state": states, "action": actions, "outcome": models}
     columns = _read_columns(file, header, spellings, Numbers(header.delimiter, decimal))
     columns = _one_model(columns, models, outcome)
@@ -41,9 +49,12 @@ def read_transitions(
     action_labels = _relabel(columns, ["action"], actions)
     paid = "cost" if "cost" in columns else "reward"
     extras = _extras(columns, len(state_labels))
+    described = np.bincount(columns["state"], minlength=len(state_labels)) > 0
     columns = _transitions_only(columns, paid)
     terminated = columns.get("terminated", np.zeros(len(columns[paid]), bool))
     lines = columns["line"]
+    if "idstateto" not in map(column_key, header.cells):  # CRAAM's format cannot mark an end.
+        _refuse_dead_ends(columns, ~terminated & ~described[columns["next_state"]], state_labels)
     parts = (columns[name] for name in ("state", "action", "next_state", "probability", paid))
     return Listing(
         Outcomes(*parts, terminated),  # type: ignore[call-arg]
@@ -80,6 +91,7 @@ def _read_columns(
 
 
 def _cells(file: TextFile, header: Header) -> Iterator[tuple[np.ndarray, dict[str, Any]]]:
+    unused: dict[int, set[str]] = {at: set() for at in header.unused}
     for lines, block in file.blocks(header.delimiter):
         kept = lines > header.line
         chances = block[:, header.places["probability"]]
@@ -90,8 +102,14 @@ def _cells(file: TextFile, header: Header) -> Iterator[tuple[np.ndarray, dict[st
         for place in np.flatnonzero(kept & odd):
             kept[place] = _is_data(trimmed(block[place]), lines[place], header)
         lines, block = (lines, block) if kept.all() else (lines[kept], block[kept])
+        for at, seen in unused.items():
+            seen.update(block[:, at] if len(seen) <= len(TRUTH) else ())
         if len(lines):
             yield lines, {name: block[:, at] for name, at in header.places.items()}
+    for at, seen in unused.items():
+        flags = {(TRUTH | {"x": True, "na": False}).get(cleaned(cell).lower()) for cell in seen}
+        check_unused(header.cells[at] or f"column {at + 1}", True in flags and None not in flags)
+    warn_of_unused([header.cells[at] for at in unused])
 
 
 def _is_data(row: list[str], line: int, header: Header) -> bool:
@@ -189,6 +207,16 @@ def _transitions_only(columns: Columns, paid: str) -> Columns:
     for name in ("action", "next_state"):
         _refuse_blank(columns, name, columns[name] < 0)
     return columns
+
+
+def _refuse_dead_ends(columns: Columns, unmarked: np.ndarray, states: list[Any]) -> None:
+    """A mistyped successor would be a terminal state."""
+    for row in np.flatnonzero(unmarked & (columns["probability"] > 0))[:1]:
+        raise InputError(
+            f"Line {columns['line'][row]} leads to {states[columns['next_state'][row]]!r}, which "
+            "has no rows of its own. If it is mistyped, correct it. If the episode ends there, "
+            "write true in a column named terminated."
+        )
 
 
 def _refuse_blank(columns: Columns, name: str, blank: np.ndarray) -> None:
