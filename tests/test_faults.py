@@ -36,25 +36,6 @@ def runs():
     return jax.vmap(lambda k: cpi_jax.run(awkward_table(), cpi_jax.CPI(), k, budget=1e5))(keys)
 
 
-def test_a_step_that_draws_from_a_constant_key_is_warned_of_in_every_result():
-    def step(key, state, action):
-        key, _ = jax.random.split(key)
-        return state, 1.0 * jax.random.bernoulli(jax.random.key(0)), True
-
-    with pytest.warns(UserWarning, match="`step` draws .* it is not random"):
-        problem = coin(step)
-    with pytest.warns(UserWarning, match="it is not random"):
-        assert cpi_jax.evaluate(problem, None, rollouts=100).warnings
-    with pytest.warns(UserWarning, match="`restart` draws"):
-        coin(lambda k, s, a: (s, s, True), restart=lambda k: jax.random.uniform(jax.random.key(1)))
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_key_in_the_state_or_no_draw_at_all_is_not_warned_of():
-    kept = coin(lambda k, s, a: (s, 1.0 * jax.random.bernoulli(s), True), restart=lambda key: key)
-    assert not kept.remarks + coin(lambda k, s, a: (s, 1.0, True)).remarks
-
-
 def test_a_late_nan_is_refused_although_the_observation_hides_it():
     def step(key, state, action):
         return jnp.where(state == 39, jnp.nan, state + 1), 0.5, False

@@ -18,7 +18,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.purity import watching_entropy, watching_generators
-from cpi_jax._src.base.pytree import Pytree, is_key, is_traced, parts_of, without_key_type
+from cpi_jax._src.base.pytree import Pytree, is_traced, parts_of, without_key_type
 
 # Part of the key of JAX's tracing caches, so that a new value reaches under a user's own `jit`.
 _edition: Any = jax.make_user_context(0)
@@ -64,7 +64,7 @@ class Frozen(Code):
         ):
             tracing = jax.make_jaxpr(lambda *arguments: source(*arguments), return_shape=True)
             self._program, self.gives = tracing(*takes)
-        constants = list(_constants_of(self._program))
+        constants = self.constants
         self.tracers = list(filter(is_traced, constants))
         text = re.sub(r" at 0x\w+| at \S+:\d+", "", str(self._program))
         # What a host callback does is not in the program, so such a function equals no other.
@@ -85,13 +85,15 @@ class Frozen(Code):
         return jax.tree.unflatten(jax.tree.structure(self.gives), results)
 
     @property
-    def draws_without_key(self) -> bool:
-        """Whether its result rests on random numbers, but on no key among its arguments."""
-        program = self._program.jaxpr
-        needed, used = dce_jaxpr(program, [True] * len(program.outvars))
-        given = itertools.compress(jax.tree.leaves(self.takes), used)
-        keyed = any(is_key(leaf) or leaf.dtype == np.uint32 for leaf in given)
-        return not keyed and "random_bits" in str(needed)
+    def constants(self) -> list[Any]:
+        return list(_constants_of(self._program))
+
+    def needs(self, wanted: Callable[[Any], bool]) -> tuple[bool, list[Any]]:
+        """Whether its `wanted` results rest on random draws, and the arguments that they use."""
+        outputs = list(map(wanted, jax.tree.leaves(self.gives)))
+        needed, used = dce_jaxpr(self._program.jaxpr, outputs)
+        draws = re.search("random_(bits|gamma)", str(needed)) is not None
+        return draws, list(itertools.compress(jax.tree.leaves(self.takes), used))
 
     def __hash__(self) -> int:
         return hash(self.digest)

@@ -11,9 +11,10 @@ import numpy as np
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.freeze import Frozen, Impure, Untraceable, freeze, trace
 from cpi_jax._src.base.noise import Noise, freeze_keyed, uniform
-from cpi_jax._src.base.pytree import Scalar, f32, i32, is_traced, select
+from cpi_jax._src.base.pytree import Scalar, f32, i32, is_key, is_traced, select, take
 from cpi_jax._src.world.actions import Box
 from cpi_jax._src.world.mdp import MDP, View
+from cpi_jax._src.world.precision import check_precision
 
 PROBE_EPISODES, PROBE_STEPS = 256, 32
 
@@ -59,6 +60,7 @@ def frozen_functions(
         raise InputError(f"`step` must return a real scalar reward, not {describe(reward)}.")
     if describe(terminated) != "bool[]":
         raise InputError(f"`terminated` must be a scalar bool, not {describe(terminated)}.")
+    _check_keys(frozen)
 
     if observe is not None:
         frozen["observe"] = freeze("observe", observe, state)
@@ -82,14 +84,17 @@ def check_values(problem: MDP, reward_range: tuple[Scalar, Scalar] | None) -> No
         source = "`restart` or `start`" if broken[0].any() else "`step`"
         raise InputError(f"{source} gave a state or observation that holds NaN.")
     if (live & stuck).any():
+        states = _probe(problem._replace(observe=None))[-1].observation
+        state = jax.device_get(take(states, tuple(np.argwhere(live & stuck)[0])))
         raise InputError(
-            "`action_mask` allows no action in a state where the episode has not ended. "
+            f"`action_mask` allows no action in the state {state}, where the episode goes on. "
             "Allow one, or have `step` return terminated=True on the way there."
         )
     noun, reward = ("cost", 0 - reward) if problem.costs else ("reward", reward)
     for what, bad in {"a NaN": np.isnan(reward), "an infinite": np.isinf(reward)}.items():
         if (live & bad).any():
             raise InputError(f"`step` gave {what} {noun}, for action {action[live & bad][0]}.")
+    check_precision(problem, _probe)
     if reward_range is None:
         return
     low, high = widened(*reward_range)
@@ -144,6 +149,29 @@ def _probe(problem: MDP) -> tuple[Any, ...]:
 
     noise = Noise.of(jax.random.key(0), jnp.arange(PROBE_EPISODES))
     return jax.vmap(episode, out_axes=1)(noise, jnp.arange(PROBE_EPISODES) % 4 == 0)
+
+
+def _check_keys(frozen: dict[str, Frozen]) -> None:
+    """A function that draws must use its own key, or one that the state has from such a key."""
+
+    def key_like(leaf: Any) -> bool:
+        return is_key(leaf) or leaf.dtype == np.uint32
+
+    for name, function in frozen.items():
+        draws, used = function.needs(lambda leaf: not key_like(leaf))
+        keyed = any(map(key_like, used))
+        if draws and keyed and name == "step" and not _uses_own_key(function):
+            keyed = all(map(_uses_own_key, (f for f in frozen.values() if f is not function)))
+        if draws and not keyed:
+            raise InputError(
+                f"`{name}` draws random numbers only from a constant key, so every result would be "
+                "about that one draw. Draw from the key that it is given. If the draw is meant "
+                "to be fixed, make it once, outside the function, and use the array inside."
+            )
+
+
+def _uses_own_key(function: Frozen) -> bool:
+    return any(leaf is function.takes[0] for leaf in function.needs(lambda leaf: True)[1])
 
 
 def _check_same_state(name: str, found: Any, expected: Any) -> None:

@@ -16,6 +16,7 @@ class Fault(enum.IntFlag):
     RETURN = 4
     STATE = 8
     STEP_SIZE = 16
+    MASK = 32
     HOST = 64
     TRUNCATED = 128
 
@@ -28,6 +29,10 @@ _MESSAGES = {
     ),
     Fault.STEP_SIZE: "`step_size` gave an α that is NaN or not from 0 to 1.",
     Fault.STATE: "The simulator reached a state or observation that holds NaN. Mend `step`.",
+    Fault.MASK: (
+        "The action mask allows no action in a state where the episode goes on. Allow one, or "
+        "have `step` return terminated=True on the way there."
+    ),
     Fault.ACTION: (
         "The policy gave an action that is out of range or not allowed, or probabilities that "
         "are negative, NaN or do not sum to 1. Mend the policy or `action_mask`."
@@ -71,10 +76,12 @@ def raise_for_faults(faults: ArrayLike) -> None:
 
     Where the user's own code raised an exception, that is raised again.
     """
-    if np.any(np.asarray(faults) & (Fault.HOST | Fault.ACTION | Fault.REWARD)):
+    flags = np.bitwise_or.reduce(np.asarray(faults), axis=None)
+    theirs = Fault.HOST if flags & Fault.MASK else Fault.HOST | Fault.ACTION | Fault.REWARD
+    if flags & theirs:  # No rule is to blame for raising where it has no action to choose.
         raise_caught()
     for fault in _MESSAGES:
-        if np.any(np.asarray(faults) & fault):
+        if flags & fault:
             raise InputError(message_of(fault))
 
 

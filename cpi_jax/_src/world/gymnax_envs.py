@@ -17,7 +17,7 @@ TIME_LIMIT = "max_steps_in_episode"
 
 
 class _Task(NamedTuple):
-    """A known reward range, and from the parameters the box of states to restart in."""
+    """The reward range by default, and from the parameters the box of states to restart in."""
 
     reward_range: tuple[float, float]
     box: Callable[[Any], dict[str, tuple[float, float]]] | None
@@ -27,11 +27,18 @@ def _either_way(**limits: float) -> dict[str, tuple[float, float]]:
     return {name: (-limit, limit) for name, limit in limits.items()}
 
 
+def _pendulum_range(max_speed: float = 8.0, max_torque: float = 2.0) -> tuple[float, float]:
+    """It starts at a speed of up to 1, whatever its limit."""
+    cost = math.pi**2 + 0.1 * max(max_speed**2, 1) + 0.001 * max_torque**2
+    return -float(np.ceil(100 * cost * (1 + 1e-6))) / 100, 0.0
+
+
 CLASSIC_CONTROL = {
     "MountainCar-v0": _Task(
         (-1.0, 0.0),
         lambda p: (
-            {"position": (p.min_position, p.goal_position)} | _either_way(velocity=p.max_speed)
+            {"position": (p.min_position, min(p.goal_position, p.max_position))}
+            | _either_way(velocity=p.max_speed)
         ),
     ),
     "CartPole-v1": _Task(
@@ -43,10 +50,13 @@ CLASSIC_CONTROL = {
     "Acrobot-v1": _Task(
         (-1.0, 0.0),
         lambda p: _either_way(
-            joint_angle1=math.pi / 2, joint_angle2=math.pi, velocity_1=3.0, velocity_2=6.0
+            joint_angle1=math.pi / 2,
+            joint_angle2=math.pi,
+            velocity_1=min(3.0, p.max_vel_1),
+            velocity_2=min(6.0, p.max_vel_2),
         ),
     ),
-    "Pendulum-v1": _Task((-16.28, 0.0), None),
+    "Pendulum-v1": _Task(_pendulum_range(), None),
 }
 
 
@@ -77,6 +87,11 @@ def from_gymnax(
     env, usual, changes = _made(name, options)
     settings, title = _replaced(env, usual, changes), getattr(env, "name", type(env).__name__)
     task = CLASSIC_CONTROL.get(title) if type(env).__module__.startswith("gymnax.") else None
+    if task and reward_range is None:
+        reward_range = task.reward_range
+        if title == "Pendulum-v1":
+            reward_range = _pendulum_range(float(settings.max_speed), float(settings.max_torque))
+            reward_range = reward_range if math.isfinite(reward_range[0]) else None
     limit = int(settings.max_steps_in_episode)
     limited = (
         task is None or TIME_LIMIT in changes or limit != env.default_params.max_steps_in_episode
@@ -137,7 +152,7 @@ def from_gymnax(
         observe=lambda state: state[1],
         num_actions=0 if ends else int(actions.n),
         action_range=ends,
-        reward_range=task.reward_range if task and reward_range is None else reward_range,
+        reward_range=reward_range,
         discount=discount,  # type: ignore[arg-type]
         horizon=horizon,
     )

@@ -1,6 +1,5 @@
 """A problem given by a user's own JAX functions."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -52,18 +51,6 @@ class Problem(Simulator, kw_only=True):
             raise InputError("action_mask is for num_actions. Clip a continuous action in `step`.")
         frozen = self.frozen()
         check_values(frozen, self.reward_range)
-        for remark in frozen.remarks:
-            warnings.warn(remark, stacklevel=3)
-
-    @property
-    def remarks(self) -> tuple[str, ...]:
-        functions = vars(self.frozen())
-        return tuple(
-            f"`{name}` draws random numbers, but never from the key that it is given or one in its "
-            "state. So it is not random: every result is about that one draw."
-            for name in ("step", "restart", "start")
-            if functions[name] and functions[name].draws_without_key
-        )
 
     @property
     def has_masks(self) -> bool:

@@ -96,6 +96,7 @@ class Simulator(MDP, abc.ABC, kw_only=True):
         return (
             i32(allowed & ~((reward >= low) & (reward <= high))) * Fault.REWARD.value
             | i32(~allowed) * Fault.ACTION.value
+            | i32(self.has_masks and ~view.mask.any()) * Fault.MASK.value
             | i32(functools.reduce(jnp.logical_or, nans, jnp.array(False))) * Fault.STATE.value
         )
 
