@@ -102,6 +102,9 @@ def _started(contender):
         "JAX_NUM_CPU_DEVICES": str(contender.cores),
         "JAX_ENABLE_COMPILATION_CACHE": "false",
     }
+    patience = "--xla_cpu_collective_call_terminate_timeout_seconds=1000000000"
+    if contender.cores > 1:  # Without it, cpi_jax uses one device.
+        settings["XLA_FLAGS"] = f"{patience} {os.getenv('XLA_FLAGS', '')}"
     settings["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Contenders share a GPU.
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(

@@ -8,23 +8,26 @@ from pathlib import Path
 
 from cpi_jax._src.base.machine import PATIENCE, cores
 
+BEFORE_JAX = "jax" not in sys.modules  # Otherwise XLA may have read its flags already.
 QUIET = "--xla_cpu_collective_call_warn_stuck_timeout_seconds=1000000000"
 
 
 def configure_jax() -> None:
     """Use every core and keep compiled programs, unless the environment already says how."""
-    if ours := "jax" not in sys.modules:
-        gc.set_threshold(10**6)  # Imports and tracing leave little garbage.
+    if "jax" not in sys.modules:  # The process is ours. Imports and tracing leave little garbage.
+        gc.set_threshold(10**6)
     import jax
 
-    if ours and jax.__version_info__ < (0, 13):  # XLA aborts on a flag that it has dropped.
-        os.environ["XLA_FLAGS"] = f"{PATIENCE} {QUIET} {os.getenv('XLA_FLAGS', '')}"
-    chosen = "JAX_NUM_CPU_DEVICES" in os.environ or "device_count" in os.getenv("XLA_FLAGS", "")
+    flags = os.getenv("XLA_FLAGS", "")
+    chosen = "JAX_NUM_CPU_DEVICES" in os.environ or "device_count" in flags
     if not chosen:
         try:
             jax.config.update("jax_num_cpu_devices", cores())
         except RuntimeError:  # The command was called from a program that has already used JAX.
             return
+    # XLA aborts on a flag that it does not know, as a later release might not.
+    if BEFORE_JAX and QUIET not in flags and jax.__version_info__ < (0, 13):
+        os.environ["XLA_FLAGS"] = f"{PATIENCE} {QUIET} {flags}"
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ and (cache := _private_cache()):
         jax.config.update("jax_compilation_cache_dir", str(cache))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
