@@ -31,8 +31,8 @@ def broken():
 def cli(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(SIMULATOR)
-    (tmp_path / "typo.csv").write_text(
-        "state,action,next_state,probability,reward\nhome,go,wrok,1,1\nwork,go,home,1,2\n"
+    (tmp_path / "trip.csv").write_text(
+        "state,action,next_state,probability,reward,done\nhome,go,away,1,1,yes\nwork,go,home,1,2\n"
     )
 
     def call(line, status=0):
@@ -76,10 +76,10 @@ def test_solve_save_evaluate_and_continue(cli):
 
 
 def test_the_exact_method_certifies_nothing_and_shows_typos(cli):
-    found = cli("solve typo.csv --discount 0.5 --method exact --json")
+    found = cli("solve trip.csv --discount 0.5 --method exact --json")
     assert (found["certificate"], found["converged"]) == (None, True)
     assert found["values"] == [1, 2.5, 0]
-    assert "only as successors: 'wrok'" in cli("solve typo.csv --discount 0.5 --method exact")
+    assert "only as successors: 'wrok'" in cli("solve trip.csv --discount 0.5 --method exact")
 
 
 @pytest.mark.slow
@@ -104,11 +104,11 @@ def test_an_interrupted_solve_resumes_and_ends_as_an_undisturbed_one(cli, monkey
 
 def test_starts_and_restarts_from_names_and_files(cli):
     Path("weights.csv").write_text("state;weight\nwork;75%\nhome;25%\n")
-    line = "solve typo.csv --discount 0.5 --method exact --json"
+    line = "solve trip.csv --discount 0.5 --method exact --json"
     found = cli(f"{line} --start home --restart weights.csv")
     assert (found["start_return"], found["restart_return"]) == (1, 0.75 * 2.5 + 0.25)
-    assert found["terminal_states"] == ["wrok"]
-    cli("export typo.csv copy.npz --discount 0.5 --start weights.csv")
+    assert found["terminal_states"] == ["away"]
+    cli("export trip.csv copy.npz --discount 0.5 --start weights.csv")
     assert cli("evaluate copy.npz --policy uniform --json")["start_return"] == 0.75 * 2.5 + 0.25
 
 
@@ -187,15 +187,15 @@ def test_every_listed_built_in_model_loads(cli):
         ("solve gymnax:CartPole-v1,horizon=5", "with --horizon"),
         ("solve garnet:states=10000000000", "limit"),
         ("solve mine.py:walk --start 0", "needs a tabular model"),
-        ("solve typo.csv,layout=SAS --discount 0.5", "Unknown option 'layout'"),
-        ("export chain typo.csv", "exists already"),
+        ("solve trip.csv,layout=SAS --discount 0.5", "Unknown option 'layout'"),
+        ("export chain trip.csv", "exists already"),
         ("sweep mine.py --out out", "as TOML"),
         ("compare chain --methods cpi,ppg --out out", "Did you mean"),
         ("compare chain", "--out DIR"),
         ("plot .", "holds no saved run"),
         ("solve chain --init nowhere", "is not `uniform`"),
         ("solve chain --out mine.py", "Cannot make the folder"),
-        ("solve typo.csv", "--discount"),
+        ("solve trip.csv", "--discount"),
         ("solve missing.csv --discount 0.9", "No such file"),
         ("solve mine.py", "Name a function"),
         ("solve mine.py:wakl", "Did you mean 'walk'"),

@@ -2,6 +2,7 @@
 
 from matplotlib.figure import Figure
 
+from cpi_jax._src.app.plots.run import return_noun, widen
 from cpi_jax._src.methods.driver import Run
 
 
@@ -10,8 +11,9 @@ def array_figures(runs: Run) -> dict[str, Figure]:
     assert terms is not None
     bound = "certified gain" if terms.bounded else "floored bound on the gain"
     source = runs.certificate.gain_from if runs.certificate else "restart"
+    noun = return_noun(False, terms.discount, terms.window)
     drawings = {
-        "returns": ("estimated_return", "the method's own estimate of its return"),
+        "returns": ("estimated_return", f"the method's estimate of its {noun}"),
         "gains": ("total_gain_at_least", f"{bound} from {source}s"),
         "step_sizes": ("alpha", "step size α"),
     }
@@ -23,5 +25,6 @@ def array_figures(runs: Run) -> dict[str, Figure]:
             for _, one in known.groupby("run"):
                 axes.step(one["simulator_steps"], one[column], "C0.-", where="post", alpha=faint)
             axes.set(xlabel="simulator steps", ylabel=label, xlim=(0, None))
+            widen(axes, "y")
             axes.set_title(terms.method, parse_math=False)
     return figures

@@ -1,12 +1,14 @@
 """The figures of one run."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from cpi_jax._src.app.runs.result import Result
-from cpi_jax._src.app.runs.wording import bounds_other_figures, measure
+from cpi_jax._src.app.runs.wording import bounds_other_figures
 
 MOST_LABELS = MOST_MARKERS = 40
 
@@ -30,8 +32,23 @@ def run_figures(result: Result) -> dict[str, Figure]:
     return figures
 
 
+def return_noun(costs: bool, discount: Any, window: int | None) -> str:
+    if window is not None:
+        return "cost per step" if costs else "reward per step"
+    return "discounted " * bool(np.any(discount < 1)) + ("cost" if costs else "return")
+
+
+def widen(axes: Axes, which: str, least: float | None = None) -> None:
+    """Keep a trifling difference from filling an axis. By default it spans 2% of its values."""
+    low, high = getattr(axes, f"get_{which}lim")()
+    middle = (low + high) / 2
+    half = max(high - low, least or 0.02 * abs(middle)) / 2
+    axes.set(**{f"{which}lim": (middle - half, middle + half)})
+
+
 def _draw_returns(axes: Axes, result: Result) -> None:
-    source, noun, curve = _source(result), measure(result), result._curve
+    source, curve = _source(result), result._curve
+    noun = return_noun(result.objective == "cost", result.settings["discount"], result.window)
     steps = [0, *_column(result, "simulator_steps"), result.simulator_steps]
     if not result.simulator_steps:
         steps = list(range(len(steps)))
@@ -54,6 +71,7 @@ def _draw_returns(axes: Axes, result: Result) -> None:
         axes.set_xlim(left=0)
     axes.set(xlabel="simulator steps" if result.simulator_steps else "update")
     axes.set(ylabel=f"{noun} from {source}s")
+    widen(axes, "y")
     axes.legend()
 
 

@@ -12,12 +12,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from cpi_jax._src.app.plots.run import return_noun, widen
+from cpi_jax._src.app.runs.storage import load_without_policy
 from cpi_jax._src.app.sweeps import statistics
 from cpi_jax._src.app.sweeps.comparison import grouped, improvements, iqm, option_columns
+from cpi_jax._src.app.sweeps.folder import RUNS
 from cpi_jax._src.app.sweeps.results import Sweep
 
 MOST_VARIANTS, MOST_PANELS, MOST_COLUMNS = 10, 24, 3
 CURVE_POINTS, CURVE_DRAWS = 64, 200
+SCORE_SPAN = 0.1  # The least that an axis of scores shows.
 DASHES = "-", "--", "-.", (0, (4, 4)), ":"
 
 Colours = dict[str, Any]
@@ -38,10 +42,13 @@ def sweep_figures(sweep: Sweep) -> dict[str, Figure]:
             "improvement": _improvement(runs),
             "profiles": _profiles(runs, colours),
             "sensitivity": _sensitivity(everything, option_columns(sweep.results)),
-            "curves": _curves(runs, points, colours),
+            "curves": _curves(sweep, runs, points, colours),
             "losses": _losses(runs, points, colours),
         }
-    return {name: figure for name, figure in figures.items() if figure is not None}
+        drawn = {name: figure for name, figure in figures.items() if figure is not None}
+        for figure in drawn.values() if sweep._unfinished else ():
+            figure.supxlabel(textwrap.fill(sweep._unfinished, 70), fontsize="medium", color="C3")
+    return drawn
 
 
 def _few_variants(runs: pd.DataFrame) -> pd.DataFrame:
@@ -62,6 +69,7 @@ def _scores(runs: pd.DataFrame, by: str, colours: Colours) -> Figure:
         found = {variant: iqm(own) for (variant,), own in grouped(part, "variant")}
         _intervals(axes, found, colours)
         axes.set(xlabel="score (interquartile mean)")
+        widen(axes, "x", SCORE_SPAN)
     return figure
 
 
@@ -111,10 +119,13 @@ def _sensitivity(runs: pd.DataFrame, options: Sequence[str]) -> Figure | None:
             _band(axes, places, found, **_line(colours, name), marker="o")
         axes.set_xticks(range(len(values)), [_short(value) for value in values])
         axes.set(ylabel="score (interquartile mean)")
+        widen(axes, "y", SCORE_SPAN)
     return _with_legend(figure, colours) if len(colours) > 1 else figure
 
 
-def _curves(runs: pd.DataFrame, points: pd.DataFrame, colours: Colours) -> Figure | None:
+def _curves(
+    sweep: Sweep, runs: pd.DataFrame, points: pd.DataFrame, colours: Colours
+) -> Figure | None:
     """A run that has stopped keeps its last policy."""
     if points.empty:
         return None
@@ -139,7 +150,11 @@ def _curves(runs: pd.DataFrame, points: pd.DataFrame, colours: Colours) -> Figur
         (low, high), noise = axes.get_ylim(), part["gain_error"].median()
         if high - low < 4 * noise:  # Do not magnify rounding into what looks like a difference.
             axes.set_ylim(low - 20 * noise, high + 20 * noise)
-        noun = "cost" if (own_runs["objective"] == "cost").any() else "return"
+        widen(axes, "y")
+        one = own_runs.dropna(subset="objective").iloc[0]
+        saved = sweep.directory / RUNS / one["run_id"]  # The tables do not say what is an average.
+        window = load_without_policy(saved).window if saved.exists() else None
+        noun = return_noun(one["objective"] == "cost", one["discount"], window)
         axes.set(xlabel=clock.replace("_", " "), ylabel=f"{noun} from starts (IQM)")
     return _with_legend(figure, colours)
 

@@ -10,6 +10,7 @@ from cpi_jax._src.app.sweeps import statistics
 from cpi_jax._src.app.sweeps.folder import LEADING_AXES
 
 PROBLEM_AXES = [name for name in LEADING_AXES if name not in ("run_id", "method", "model_seed")]
+LEAST_SCALE = 0.01  # As a share of the return. A smaller gain may be noise, and must not score 1.
 
 
 def option_columns(results: pd.DataFrame) -> list[str]:
@@ -103,7 +104,8 @@ def _scores(task: pd.DataFrame) -> pd.Series:
     if scores.isna().all():
         returns = task["start_return"] * np.where(task["objective"] == "cost", -1, 1)
         gains = returns - (returns - task["start_gain"].fillna(0)).mean()
-        scores = gains / (gains.max() if gains.max() > 0 else gains.abs().max() or 1)
+        scale = gains.max() if gains.max() > 0 else gains.abs().max()
+        scores = gains / (max(scale, LEAST_SCALE * returns.abs().min()) or 1)
     return scores.mask(task["stop_reason"] == "failed", np.fmin(scores.min(), 0))
 
 

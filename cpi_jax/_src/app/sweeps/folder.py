@@ -139,8 +139,8 @@ def _continuing(path: Path, plan: dict[str, Any]) -> tuple[dict[str, Any], dict[
         raise InputError(f"{path / PLAN} is damaged: {error!r}") from None
     if changed:
         raise InputError(
-            f"{path} holds a different experiment: the model or first policy has changed since "
-            f"its runs were made ({changed[0]}). Choose another folder."
+            f"{path} holds a different experiment: a function, model or first policy has changed "
+            f"since its runs were made ({changed[0]}). Choose another folder."
         )
     if not (old.keys() <= new.keys() or new.keys() <= old.keys()):
         dropped = next(axes for run_id, axes in old.items() if run_id not in new)

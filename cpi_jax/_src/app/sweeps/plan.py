@@ -1,7 +1,11 @@
 """Checks every run of a spec, and sorts the runs into groups that share a compiled program."""
 
+import contextlib
 import dataclasses
+import hashlib
+import inspect
 import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +21,7 @@ from cpi_jax._src.base.freeze import calls_host
 from cpi_jax._src.base.kernels import devices, on_cpu
 from cpi_jax._src.base.memory import memory_of_a_device
 from cpi_jax._src.base.noise import key_of
+from cpi_jax._src.base.purity import is_users
 from cpi_jax._src.base.pytree import size_of
 from cpi_jax._src.methods.driver import Inputs
 from cpi_jax._src.policies.coerce import is_plain_table
@@ -97,7 +102,7 @@ def plan_sweep(spec: SpecLike, *, width: int | None = None) -> SweepPlan:
 
 
 def plan(spec: Spec, sources: Sources, width: int | None) -> tuple[list[Group], dict[str, Digest]]:
-    """The groups, and a digest of each task."""
+    """The groups, and a digest of each task and of each method that holds a user's code."""
     width = width if width is None else check_count("width", width, 1, 2**20)
     members: dict[Any, list[RunSpec]] = {}
     sizes: dict[Any, tuple[int, int | None]] = {}
@@ -107,6 +112,8 @@ def plan(spec: Spec, sources: Sources, width: int | None) -> tuple[list[Group], 
         try:
             if str(runs[0].task) not in digests:
                 digests[str(runs[0].task)] = sources.digest(runs[0].task)
+            if code := "".join(_code_in(runs[0].method.algorithm)).encode():
+                digests[str(runs[0].method.identity)] = {"hash": hashlib.sha256(code).hexdigest()}
             signature, inputs = _checked(runs[0], sources)
             if inputs is not None and signature not in sizes:
                 sizes[signature] = _working_bytes(inputs), _width(inputs, width)
@@ -120,6 +127,19 @@ def plan(spec: Spec, sources: Sources, width: int | None) -> tuple[list[Group], 
         for signature, runs in members.items()
     ]
     return groups, digests
+
+
+def _code_in(option: Any) -> Iterator[str]:
+    """The source of a user's functions among the options, and the numbers that they name."""
+    if inspect.isfunction(option) and is_users(option):
+        with contextlib.suppress(OSError):  # It was typed at a prompt.
+            yield inspect.getsource(option)
+        outer = inspect.getclosurevars(option)
+        named = {**outer.globals, **outer.nonlocals}
+        yield from (f"{k}={named[k]}" for k in sorted(named) if isinstance(named[k], int | float))
+    elif dataclasses.is_dataclass(option):
+        for field in dataclasses.fields(option):
+            yield from _code_in(getattr(option, field.name))
 
 
 def _checked(run: RunSpec, sources: Sources) -> tuple[Any, Inputs | None]:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,17 @@ import pandas as pd
 
 from cpi_jax._src.app.formats.files import unmarked
 from cpi_jax._src.app.runs.result import Result
-from cpi_jax._src.app.runs.storage import load
+from cpi_jax._src.app.runs.storage import load, read_record
 from cpi_jax._src.app.sweeps import comparison
 from cpi_jax._src.app.sweeps.folder import (
     CURVE_COLUMNS,
     CURVES,
+    FORMAT,
     MEASURES,
+    PLAN,
     RESULTS,
     RUNS,
+    VERSION,
     read_manifest,
 )
 from cpi_jax._src.base.errors import InputError, check_choice
@@ -79,7 +83,20 @@ class Sweep:
     def _scored(self) -> pd.DataFrame:
         if self.results.empty:
             raise InputError(f"No run in {self.directory} has finished yet.")
+        if self._unfinished:
+            warnings.warn(self._unfinished, stacklevel=1)
         return comparison.scored(self.results)
+
+    @functools.cached_property
+    def _unfinished(self) -> str:
+        """What the tables still lack, in words."""
+        if not (self.directory / PLAN).exists():
+            return ""
+        planned = pd.DataFrame(read_record(self.directory / PLAN, FORMAT, VERSION)["runs"])
+        done = planned["run_id"].isin(self.results["run_id"])
+        counts = done.groupby(planned["method"], sort=False).agg(["sum", "size"]).itertuples()
+        short = [f"{name} has {n:,} of {of:,} runs" for name, n, of in counts if n < of]
+        return f"This sweep is unfinished: {', '.join(short)}." if short else ""
 
     def _table(self, name: str, needed: tuple[str, ...]) -> pd.DataFrame:
         kinds = dict.fromkeys(needed, "float64") | dict.fromkeys(TEXT, "object")
