@@ -42,5 +42,6 @@ from ._src.policies.policy import Policy as Policy
 from ._src.stats.bounded import Evidence as Evidence
 from ._src.world.build import tabular as tabular
 from ._src.world.gymnax_envs import from_gymnax as from_gymnax
+from ._src.world.jumanji_envs import from_jumanji as from_jumanji
 from ._src.world.problem import Problem as Problem
 from ._src.world.table import TabularMDP as TabularMDP

@@ -1,6 +1,7 @@
 """Built-in problems."""
 
 from cpi_jax._src.catalog.beds import usual_rule
+from cpi_jax._src.catalog.chains import serial_chain, warehouse
 from cpi_jax._src.catalog.inventory import base_stock, lost_sales, zipkin
 from cpi_jax._src.catalog.queues import criss_cross, six_class
 from cpi_jax._src.catalog.supply import dual_sourcing, perishable
@@ -15,8 +16,10 @@ __all__ = [
     "garnet",
     "lost_sales",
     "perishable",
+    "serial_chain",
     "six_class",
     "two_state",
     "usual_rule",
+    "warehouse",
     "zipkin",
 ]

@@ -57,8 +57,8 @@ def as_one_kernel(function: Callable[[], T]) -> T:
     return function()
 
 
-def on_host(fill: Callable[[np.ndarray, np.ndarray], None], like: Any, given: jax.Array) -> Any:
-    """An array shaped `like`, which `fill(array, given)` writes in Python. It must not raise.
+def on_host(fill: Callable[..., None], like: Any, *given: jax.Array) -> Any:
+    """An array shaped `like`, which `fill(array, *given)` writes in Python. It must not raise.
 
     On a CPU the host can use XLA's own buffers, which makes a call twenty times as cheap.
     """
@@ -66,13 +66,13 @@ def on_host(fill: Callable[[np.ndarray, np.ndarray], None], like: Any, given: ja
         in_place = buffer_callback(
             lambda _, *buffers: fill(*map(np.asarray, buffers)), like, has_side_effect=True
         )
-        return in_place(given)
+        return in_place(*given)
 
-    def filled(given: Any) -> np.ndarray:
-        fill(array := np.empty(like.shape, like.dtype), np.asarray(given))
+    def filled(*given: Any) -> np.ndarray:
+        fill(array := np.empty(like.shape, like.dtype), *map(np.asarray, given))
         return array
 
-    return io_callback(filled, like, given)
+    return io_callback(filled, like, *given)
 
 
 def gather(array: Any, index: jax.Array) -> jax.Array:

@@ -25,7 +25,7 @@ THREEFRY = "threefry2x32"
 MAX_TIME = 2**24 - 1  # The counter's top byte holds the slot.
 
 ACTION, COIN, WORLD, RESTART, START_SHARE, LENGTH, COMPONENT = 0, 1, 2, 4, 6, 7, 8
-MORE_ACTION = 250  # Nested mixtures take the slots from COMPONENT on.
+MORE_ACTION, RULE = 250, 251  # Nested mixtures take the slots from COMPONENT on.
 
 
 class Noise(NamedTuple):
@@ -61,6 +61,10 @@ class Noise(NamedTuple):
         """For one episode: `count` uniform numbers strictly between −1 and 1, for an action."""
         words = _hash((self.action, self.word(MORE_ACTION)), jnp.arange(count, dtype=jnp.int32), 0)
         return ((words >> 9).astype(jnp.float32) + 0.5) * 2.0**-22 - 1
+
+    def words(self, count: int) -> jax.Array:
+        """For one episode: a word for each of `count` choices."""
+        return _hash((self.action, self.word(MORE_ACTION)), jnp.arange(count, dtype=jnp.int32), 1)
 
     def call(self, slot: int, function: Frozen, *arguments: Any) -> Any:
         """`function(key, *arguments)`, with a key of this slot's word and the next."""

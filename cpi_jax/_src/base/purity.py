@@ -1,9 +1,6 @@
 """Notices randomness that does not come from a JAX key. Tracing would freeze it at one draw."""
 
-import collections
 import contextlib
-import gc
-import inspect
 import os
 import pickle
 import random
@@ -14,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
-GENERATORS = random.Random, np.random.Generator, np.random.RandomState, np.random.SeedSequence
-LIBRARIES = {"cpi_jax", "jax", "jaxlib", "numpy", *sys.stdlib_module_names} - {"__main__"}
-MOST_SEARCHED = 20_000
+from cpi_jax._src.base.reach import GENERATORS, within_reach
 
 
 @contextlib.contextmanager
 def watching_generators(function: Any) -> Iterator[set[str]]:
     """Afterwards the set names each generator that moved: global, or within `function`'s reach."""
-    generators, moved = list(generators_of(function)), set[str]()
+    found = (thing for thing, _ in within_reach(function))
+    kinds = (*GENERATORS, np.random.SeedSequence)
+    generators = [g for g in found if isinstance(g, kinds) and type(g) is not random.SystemRandom]
+    moved = set[str]()
 
     def states() -> dict[str, bytes]:
         torch = sys.modules.get("torch")
@@ -61,44 +59,3 @@ def watching_entropy() -> Iterator[set[str]]:
 def is_users(code: Any) -> bool:
     """Whether a function, a class or an instance is from outside this package."""
     return (getattr(code, "__module__", None) or "").partition(".")[0] != "cpi_jax"
-
-
-def generators_of(function: Any) -> Iterator[Any]:
-    """Through closures, defaults, attributes and the globals that code names, nearest first."""
-    queue, seen = collections.deque([(function, frozenset[str]())]), set[int]()
-    while queue and len(seen) < MOST_SEARCHED:
-        thing, names = queue.popleft()
-        if id(thing) in seen and not inspect.ismodule(thing):
-            continue
-        seen.add(id(thing))
-        if isinstance(thing, GENERATORS):
-            yield from () if isinstance(thing, random.SystemRandom) else (thing,)
-            continue
-        if inspect.isfunction(thing):
-            names = frozenset(() if _is_library(thing.__module__) else _names(thing.__code__))
-            named = map(thing.__globals__.get, names)
-            parts = [
-                thing.__closure__,
-                thing.__defaults__,
-                thing.__kwdefaults__,
-                vars(thing),
-                *named,
-            ]
-        elif inspect.ismodule(thing):
-            used = frozenset() if _is_library(thing.__name__) else names & vars(thing).keys()
-            parts, names = list(map(vars(thing).get, used)), names - used
-        elif inspect.isframe(thing) or (inspect.isclass(thing) and _is_library(thing.__module__)):
-            parts = []
-        else:
-            parts = gc.get_referents(thing)
-        queue.extend((part, names) for part in parts if gc.is_tracked(part))
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _names(inner)
-
-
-def _is_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in LIBRARIES

@@ -40,8 +40,8 @@ def usual_rule(problem: MDP) -> Rule:
     """
     if not isinstance(problem, TestBed) or problem.rule_for is None:
         raise InputError(
-            "Only these have a usual rule: zipkin, perishable, dual_sourcing, criss_cross and "
-            "six_class."
+            "Only these have a usual rule: zipkin, perishable, dual_sourcing, criss_cross, "
+            "six_class, serial_chain and warehouse."
         )
     return problem.rule_for(problem)
 
@@ -57,7 +57,7 @@ def tuned(family: Callable[[Any, jax.Array], jax.Array], grid: Any, problem: Pro
 
     @jax.jit
     def value(levels: jax.Array, rollouts: int) -> jax.Array:
-        policy = FunctionPolicy(family, problem.num_actions, levels)
+        policy = FunctionPolicy(family, problem.space, levels)
 
         def add_block(_: int, carry: tuple[jax.Array, Meter]) -> tuple[jax.Array, Meter]:
             episodes, meter = roll_out(problem, policy, launch, carry[1], i32(BLOCK), BLOCK)

@@ -18,8 +18,9 @@ from cpi_jax._src.engine.samples import BLOCK, EXAMPLE_TAIL, Examples, States, e
 from cpi_jax._src.engine.trajectories import Walkers, sample_trajectories
 from cpi_jax._src.gradients.training import Critic, Loss, fit
 from cpi_jax._src.interfaces.chooser import Chooser
-from cpi_jax._src.policies.networks import MLP, FunctionClass, Greedy, Params
+from cpi_jax._src.policies.networks import MLP, FunctionClass, Params
 from cpi_jax._src.policies.policy import Policy, fingerprint
+from cpi_jax._src.policies.scored import Greedy
 from cpi_jax._src.world.mdp import MDP
 
 WALKERS, WALK_LENGTH, WALK_SHARE = 256, 256, 0.25

@@ -1,6 +1,6 @@
 """Any algorithm as a chooser, and the one that `CPI` uses by default."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +49,9 @@ class Learner(Chooser):
     def _preflight(self, problem: MDP, policy: Policy, budget: Count) -> None:
         self.algorithm.preflight(problem, policy, budget)
 
+    def _sized_for(self, steps: int) -> Self:
+        return self._replace(algorithm=self.algorithm._sized_for(steps))
+
     def _like(self, problem: MDP, policy: Policy, memory: Any, meter: Meter) -> Policy:
         return as_policy(problem, memory.policy).sharpened(jnp.array(False))
 
@@ -93,6 +96,7 @@ def default_learner(problem: MDP, budget: Count) -> Learner:
     ppo = ppo._replace(
         **ON_HOST if problem.on_host else {"learning_rate": rate, "epochs": i32(epochs)}
     )
-    if problem.box:  # Any bonus would widen a Gaussian without end.
-        ppo = ppo._replace(entropy=0.0, early_entropy=0.0)
-    return Learner(ppo)
+    weight = problem.space.entropy_weight
+    return Learner(
+        ppo._replace(entropy=weight * ppo.entropy, early_entropy=weight * ppo.early_entropy)
+    )

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from cpi_jax._src.base.freeze import calls_host
 from cpi_jax._src.base.kernels import HAS_KERNELS, on_cpu
-from cpi_jax._src.base.noise import Noise, Seed
+from cpi_jax._src.base.noise import MAX_TIME, Noise, Seed
 from cpi_jax._src.base.pytree import (
     f32,
     flatten,
@@ -21,18 +21,19 @@ from cpi_jax._src.base.pytree import (
     take,
     without_key_type,
 )
+from cpi_jax._src.engine import hosted
 from cpi_jax._src.engine.lanes import Jobs, run_jobs
 from cpi_jax._src.engine.meter import Meter
+from cpi_jax._src.engine.stepping import advance, rules_in_turn
 from cpi_jax._src.policies.mixture import Mixture
 from cpi_jax._src.policies.policy import Policy, Sampler
 from cpi_jax._src.policies.table import for_sampling, needs_only_gathers
-from cpi_jax._src.world.dynamics import advance, dynamics_of
 from cpi_jax._src.world.faults import Fault, union
+from cpi_jax._src.world.host.environment import Environment
 from cpi_jax._src.world.mdp import MDP, State, View
 from cpi_jax._src.world.table import TabularMDP
 
 MOST_BYTES = 2**32  # For the lanes at work on a GPU.
-HOST_LANES = 128  # The copies of an environment at work.
 
 
 class Launch(NamedTuple):
@@ -52,6 +53,8 @@ class Episodes(NamedTuple):
     The return that an episode would have had, uncut and in exact arithmetic, lies between `lower`
     and `upper`. Where branches merged, that holds up to a term common to them all. It is
     `total`, the part that was seen, plus `tail` times the return from `state`.
+
+    On an environment, an episode of unknown length may not have been paid for. It is not `whole`.
     """
 
     state: State
@@ -60,6 +63,7 @@ class Episodes(NamedTuple):
     upper: jax.Array
     total: jax.Array
     tail: jax.Array
+    whole: Any = True
 
 
 class _Lanes(NamedTuple):
@@ -105,6 +109,8 @@ def roll_out(
     merge: bool = False,
     undiscounted: jax.Array | bool = False,
     lanes: int = 1024,
+    allowance: Any = 2**30,
+    longest: Any = MAX_TIME,
 ) -> tuple[Episodes, Meter]:
     """Run `count` independent samples, in a block of fixed size, and charge the meter.
 
@@ -113,18 +119,61 @@ def roll_out(
         merge: stop a sample once its branches are in one state, and so can no longer differ.
         undiscounted: add up plain rewards. Of the returns, only `total` then means anything.
         lanes: about how many a CPU should step at once.
+        allowance, longest: on an environment, the most steps of them all and of one that is replayed.
     """
     key, meter = meter.split()
+    discount = jnp.where(undiscounted, 1, f32(problem.discount))
+    if isinstance(problem, Environment):
+        starts = launch(Noise.of(key, jnp.arange(block)), jnp.arange(block))
+        ends, whole = _played(problem, policy, starts, count, allowance, discount, longest)
+    else:
+        limits = count, block, lanes
+        ends, whole = (
+            _stepped(problem, policy, launch, key, discount, *limits, each_action, merge),
+            True,
+        )
+    episodes, inside = _bracket(problem, ends)
+    faults = i32(jnp.isnan(ends.total).any()) * Fault.ACTION.value
+    faults |= i32(~(inside | undiscounted)) * Fault.RETURN.value
+    if ends.faults is not None:
+        faults |= union(ends.faults[:, 0])
+    return episodes._replace(whole=whole), meter.charged(ends.steps.sum(), faults)
+
+
+def _played(
+    problem: Environment, policy: Policy, starts: Launch, *limits: Any
+) -> tuple[_Ends, Any]:
+    """By the plain loop, which adds up in float64."""
+    lengths = jnp.broadcast_to(starts.horizon, starts.state.seed.shape)
+    found, faults = hosted.play(problem, policy, starts.state, lengths, *limits)
+    total, time, live = found.total[:, None], found.time[:, None], found.live[:, None]
+    bulk, weight = None if problem.bounded else abs(total), f32(problem.discount) ** time
+    return _Ends(
+        None, live, total, bulk, time, weight, found.steps, faults[None, None], None
+    ), found.whole
+
+
+def _stepped(
+    problem: MDP,
+    policy: Policy,
+    launch: Callable[[Noise, jax.Array], Launch],
+    key: jax.Array,
+    discount: jax.Array,
+    count: jax.Array,
+    block: int,
+    width: int,
+    each_action: bool,
+    merge: bool,
+) -> _Ends:
     branches, policy = problem.num_actions if each_action else 1, for_sampling(problem, policy)
     sampler = policy.sampler()
     simple, checked = needs_only_gathers(problem, policy), not isinstance(problem, TabularMDP)
-    discount = jnp.where(undiscounted, 1, f32(problem.discount))
+    rules = [] if each_action else rules_in_turn(problem, policy)
 
     def begin(index: jax.Array) -> _Lanes:
         noise = Noise.of(key, index)
         state, horizon, actions = launch(noise, index)
         live = jnp.ones((branches, len(index)), bool) if actions is None else actions.T
-        live = live & (index < count) if problem.on_host else live  # Each reset costs time.
         zeros = jnp.zeros((1, len(index)), jnp.int32)
         return _Lanes(
             state=jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (branches, *leaf.shape)), state),
@@ -145,15 +194,13 @@ def roll_out(
         def step(_: Any, carry: tuple[_Lanes, Any]) -> tuple[_Lanes, Any]:
             lanes, words = carry
             noise = Noise(lanes.seed, lanes.time, *words)
-            lanes = _advance(problem, sampler, lanes, noise, discount, each_action, merge)
+            lanes = _advance(
+                problem, sampler, lanes, noise, discount, each_action, merge, bool(rules)
+            )
             return lanes, Noise.at(lanes.seed, lanes.time)[2:]
 
-        if problem.on_host:  # Its starts were only seeds.
-            state, fresh = flatten((lanes.state, lanes.live & (lanes.time == 0)))
-            state = dynamics_of(problem).reset(state, state, fresh)
-            lanes = lanes._replace(state=_unflat(state, lanes.live.shape))
         start = lanes, Noise.at(lanes.seed, lanes.time)[2:]
-        steps = 1 if calls_host((problem, policy)) else _stride(simple)
+        steps = 1 if calls_host(policy) else _stride(simple)
         stride = functools.partial(jax.lax.fori_loop, 0, steps, step)
         return jax.lax.while_loop(lambda now: now[0].running.sum() > down_to, stride, start)[0]
 
@@ -173,17 +220,13 @@ def roll_out(
         )
         return jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, 1), ends)
 
-    def void(lanes: _Lanes) -> jax.Array:
-        return ((lanes.faults & Fault.HOST.value != 0) & ~lanes.running).any()
-
-    jobs = Jobs(begin, work, finish, simple, void if problem.on_host else None)
-    ends = run_jobs(jobs, count, block, _chunk_size(problem, policy, simple, branches, lanes))
-    episodes, inside = _bracket(problem, ends)
-    faults = i32(jnp.isnan(ends.total).any()) * Fault.ACTION.value
-    faults |= i32(~(inside | undiscounted)) * Fault.RETURN.value
-    if ends.faults is not None:
-        faults |= union(ends.faults[:, 0])
-    return episodes, meter.charged(ends.steps.sum(), faults)
+    for rule in rules:
+        count = rule.open(count)
+    chunk = 1 if rules else _chunk_size(problem, policy, simple, branches, width)
+    ends = run_jobs(Jobs(begin, work, finish, simple), count, block, chunk)
+    for rule in rules:
+        ends = ends._replace(faults=ends.faults | rule.close(ends.steps.sum()))
+    return ends
 
 
 def _advance(
@@ -194,6 +237,7 @@ def _advance(
     discount: jax.Array,
     each_action: bool,
     merge: bool,
+    in_turn: bool,
 ) -> _Lanes:
     """One step of every live branch in every running lane."""
     shape, moving = lanes.live.shape, lanes.live & lanes.running
@@ -203,15 +247,9 @@ def _advance(
         return jnp.where(noise.time == 0, first, later.reshape(shape)).ravel()
 
     spread = flatten(jax.tree.map(lambda word: jnp.broadcast_to(word, shape), noise))
-    clock = None if problem.horizon is None else spread.time
-    acting = act if each_action else sampler
-    moved = advance(
-        dynamics_of(problem), acting, flatten(lanes.state), spread, clock, moving.ravel()
-    )
-    state, (_, reward, terminated, raised, truncated) = _unflat(moved, shape)
-    if truncated is not None:
-        early = truncated & ~terminated & (lanes.time + 1 < lanes.horizon)
-        raised, terminated = raised | i32(early) * Fault.TRUNCATED.value, terminated | early
+    acting, states = act if each_action else sampler, flatten(lanes.state)
+    moved = advance(problem, acting, states, spread, spread.time, moving.ravel(), in_turn)
+    state, (_, reward, terminated, raised) = _unflat(moved, shape)
     if raised is not None:
         # As on a table, a bad action spoils its own branch's return, and ends that branch.
         bad, raised = raised & Fault.ACTION.value != 0, raised & ~Fault.ACTION.value
@@ -290,8 +328,6 @@ def _stride(simple: bool) -> int:
 
 def _chunk_size(problem: MDP, policy: Policy, simple: bool, branches: int, lanes: int) -> int:
     """Lanes at work together: on a GPU all that fit, and on a CPU what hides a kernel's cost."""
-    if problem.on_host:
-        return HOST_LANES // branches
     components = policy.capacity if isinstance(policy, Mixture) else 1
     if not on_cpu():
         lane = 4 * size_of(problem.example_state()) + (64 if simple else 1024 * components)

@@ -31,14 +31,12 @@ class Jobs(NamedTuple):
             that is not running as it is.
         finish: `lanes -> results`, a pytree with the lane on axis 0.
         simple: all three can be part of `as_one_kernel`.
-        void: `lanes -> bool`, whether no more jobs are worth starting.
     """
 
     begin: Callable[[jax.Array], Lanes]
     work: Callable[[Lanes, jax.Array], Lanes]
     finish: Callable[[Lanes], Any]
     simple: bool = False
-    void: Callable[[Lanes], jax.Array] | None = None
 
 
 def lane_mesh(devices: list[Any]) -> Mesh:
@@ -107,8 +105,6 @@ def _run_in_chunks(jobs: Jobs, count: jax.Array, size: int, chunk: int) -> Any:
         lanes = select(free[None], fresh._replace(running=fresh.running & (index < size)), lanes)
         taken = turn[-1] + 1
         lanes = jobs.work(lanes, jnp.where(taken < count, chunk // 2, 0))
-        if jobs.void is not None:
-            taken = jnp.where(jobs.void(lanes), count, taken)
         entry = jnp.where(lanes.running[0], size, index), jobs.finish(lanes)
         log = jax.tree.map(
             lambda old, new: jax.lax.dynamic_update_index_in_dim(old, new, refills, 0), log, entry

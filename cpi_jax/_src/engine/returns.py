@@ -90,13 +90,22 @@ def sample_returns(problem: MDP, policy: Policy, draw: Draw, block: int, lanes: 
         return Launch(jax.vmap(problem.draw_restart)(noise), own)
 
     episodes, meter = roll_out(
-        problem, policy, launch, Meter.of(key, 0), count, block, undiscounted=averaged, lanes=lanes
+        problem,
+        policy,
+        launch,
+        Meter.of(key, 0),
+        count,
+        block,
+        undiscounted=averaged,
+        lanes=lanes,
+        allowance=allowance,
+        longest=draw.length,
     )
     found = episodes.total[:, 0], episodes.lower[:, 0], episodes.upper[:, 0]
     if problem.is_as_in_the_paper:
         mean, slack = found[0] / ((1 - f32(problem.discount)) * f32(lengths)), _slack(problem)
         found = select(averaged, (mean, mean - slack, mean + slack), found)
-    valid = place < count
+    valid = (place < count) & episodes.whole
     ended, reserved = (i32(each.sum(where=valid)) for each in (episodes.ended[:, 0], lengths))
     return Returns(*found, valid, ended, meter.spent.clipped(), reserved, meter.faults)
 

@@ -11,18 +11,22 @@ from cpi_jax._src.base.freeze import calls_host
 from cpi_jax._src.base.kernels import as_one_kernel
 from cpi_jax._src.base.noise import LENGTH, Noise, happens
 from cpi_jax._src.base.pytree import Scalar, f32, i32, select
+from cpi_jax._src.engine import hosted
 from cpi_jax._src.engine.meter import Meter
+from cpi_jax._src.engine.stepping import advance
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.policies.table import for_sampling, needs_only_gathers
-from cpi_jax._src.world.dynamics import advance, dynamics_of
 from cpi_jax._src.world.faults import union
+from cpi_jax._src.world.host.copies import GOLDEN
+from cpi_jax._src.world.host.environment import Environment, Sight
 from cpi_jax._src.world.mdp import MDP, State
-
-GOLDEN = (5**0.5 - 1) / 2
 
 
 class Walkers(NamedTuple):
-    """Where each lane left off, whether it restarts first, and under a horizon its next step."""
+    """Where each lane left off, whether it restarts first, and under a horizon or a time limit its next step.
+
+    An environment keeps its own.
+    """
 
     state: State
     restarting: jax.Array
@@ -30,13 +34,15 @@ class Walkers(NamedTuple):
 
     @staticmethod
     def of(problem: MDP, lanes: int) -> "Walkers":
+        if problem.on_host:
+            return Walkers(None, jnp.ones(lanes, bool))
         state = jax.tree.map(
             lambda leaf: jnp.zeros((lanes, *leaf.shape), leaf.dtype), problem.example_state()
         )
-        if problem.horizon is None:
+        if (end := problem.horizon or problem.time_limit) is None:
             return Walkers(state, jnp.ones(lanes, bool))
         # First episodes are short by different amounts, or a batch would see only a few steps.
-        time = np.arange(lanes) * GOLDEN % 1 * problem.horizon
+        time = np.arange(lanes) * GOLDEN % 1 * end
         return Walkers(state, jnp.ones(lanes, bool), i32(time.astype(np.int32)))
 
 
@@ -72,45 +78,67 @@ class Trajectories(NamedTuple):
 
 
 def sample_trajectories(
-    problem: MDP, policy: Policy, walkers: Walkers, meter: Meter, lanes: Any, length: int
+    problem: MDP,
+    policy: Policy,
+    walkers: Walkers,
+    meter: Meter,
+    lanes: Any,
+    length: int,
+    in_turn: bool = False,
 ) -> tuple[Trajectories, jax.Array, Walkers, Meter]:
     """`length` steps of the first `lanes` walkers, or of as many as the meter can pay for.
 
     A walker restarts from μ when its episode ends, and otherwise with probability 1 − γ, so that
     in the long run its states follow d_{π,μ}. Also returns how many lanes are valid.
+    With `in_turn`, its one lane is for a rule in Python, and counts its steps.
     """
     key, meter = meter.split()
-    policy = for_sampling(problem, policy)
-    index, act = jnp.arange(len(walkers.restarting)), policy.sampler()
-    dynamics = dynamics_of(problem, walking=True)
+    index = jnp.arange(len(walkers.restarting))
     lanes = meter.affordable(jnp.minimum(lanes, len(index)), length)
-    live = index < lanes if calls_host((problem, policy)) else None  # Elsewhere waste is cheaper.
+    if isinstance(problem, Environment):
+        afresh, shape = walkers.restarting[0], (length, len(index))
+        steps, faults = hosted.walk(problem, policy, key, shape, lanes, afresh, meter.left)
+        walkers = walkers._replace(restarting=walkers.restarting & (lanes == 0))
+        return _from_host(problem, steps), lanes, walkers, meter.charged(lanes * length, faults)
+
+    policy, end = for_sampling(problem, policy), problem.horizon or problem.time_limit
+    act = policy.sampler()
+    live = index < lanes if calls_host(policy) else None  # Elsewhere waste is cheaper.
 
     # Whatever does not depend on the state is done outside the loop, in a few wide kernels.
     seed, time = Noise.of(key, index).seed, i32(jnp.arange(length))
     noises = jax.vmap(lambda now: Noise.at(seed, now + jnp.zeros_like(index)))(time)
-    restarts = jax.vmap(dynamics.starts)(noises)
+    restarts = jax.vmap(jax.vmap(problem.draw_restart))(noises)
     cuts = happens(noises.word(LENGTH), 1 - f32(problem.discount))
 
     def step(walkers: Walkers, drawn: tuple[Noise, State, jax.Array]) -> tuple[Walkers, Any]:
         noise, restart, cut = drawn
-        restarting = walkers.restarting if live is None else walkers.restarting & live
-        state = dynamics.reset(walkers.state, restart, restarting)
-        successor, taken = advance(dynamics, act, state, noise, walkers.time, live)
-        time, cut = walkers.time, cut if taken.truncated is None else cut | taken.truncated
-        if time is not None:  # Policies and critics see the time, so this is a true ending.
-            taken = taken._replace(ended=taken.ended | (time + 1 == problem.horizon))
-            time = jnp.where(taken.ended | cut, 0, time + 1)
-        return Walkers(successor, taken.ended | cut, time), (state, successor, taken, walkers.time)
+        state, time = select(walkers.restarting, restart, walkers.state), walkers.time
+        successor, taken = advance(problem, act, state, noise, time, live, in_turn)
+        last = taken.ended | cut
+        if time is not None and end is not None:
+            # Where policies see the step, this is a true ending. Past a time limit, life goes on.
+            ended = jnp.where(time + 1 == end, problem.season is not None, taken.ended)
+            taken, last = taken._replace(ended=ended), last | (time + 1 == end)
+        after = Walkers(successor, last, None if time is None else jnp.where(last, 0, time + 1))
+        return after, (state, successor, taken, last, time)
 
     walk = functools.partial(jax.lax.scan, step, walkers, (noises, restarts, cuts))
     moved, steps = as_one_kernel(walk) if needs_only_gathers(problem, policy) else walk()
-    state, successor, (action, reward, ended, raised, truncated), clock = steps
-    cuts = cuts if truncated is None else cuts | truncated
-    taken = Trajectories(state, action, reward, successor, ended, ended | cuts, clock)
+    state, successor, (action, reward, ended, raised), last, clock = steps
+    taken = Trajectories(
+        state, action, reward, successor, ended, last, clock if problem.season else None
+    )
     faults = 0 if raised is None else _first_faults(jnp.where(index < lanes, raised, 0))
     walkers = select(index < lanes, moved, walkers)
     return taken, lanes, walkers, meter.charged(lanes * length, faults)
+
+
+def _from_host(problem: MDP, steps: Any) -> Trajectories:
+    memories = (steps.memory, steps.next_memory) if problem.memory else (None, None)
+    state, successor = map(Sight, (steps.inputs, steps.next_inputs), [steps.mask] * 2, memories)
+    time = steps.time if problem.season else None
+    return Trajectories(state, steps.action, steps.reward, successor, *steps[-2:], time)
 
 
 def _first_faults(raised: jax.Array) -> jax.Array:

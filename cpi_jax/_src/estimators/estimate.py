@@ -281,7 +281,8 @@ def _of_returns(
     horizon: int | None,
     delta: float,
 ) -> Estimate:
-    problem = as_problem(problem)
+    problem = as_problem(problem, *policies)
+    problem.close()
     problem = problem if horizon is None else problem.with_horizon(horizon)
     problem.require_samplable()
     policies = [as_policy(problem, policy) for policy in policies]

@@ -80,7 +80,9 @@ def states(
     Returns:
         The states, along the first axis of each array.
     """
-    problem = as_problem(problem)
+    problem = as_problem(problem, policy)
+    if problem.on_host:
+        raise InputError("An environment's states cannot be copied, so they cannot be sampled.")
     policy, samples = as_policy(problem, policy), check_samples(samples)
     problem.require_discounting("The occupancy")
     problem.require_samplable()
@@ -138,10 +140,11 @@ def visited_restarts(
         raise InputError("An environment's states cannot be copied. Give it a `restart` instead.")
     if not isinstance(problem, Problem):
         raise InputError("For a table, use `with_distributions(restart=...)` instead.")
-    from_start = problem.frozen().for_learning().with_restart("start")
+    from_start = as_problem(problem, policy).for_learning().with_restart("start")
     policy, samples = as_policy(from_start, policy), check_samples(samples)
     problem.require_samplable()
     visited = checked(_states(from_start, policy, key, samples, True)).states
+    visited = from_start._own(visited)
 
     def restart(key: jax.Array) -> State:
         return take(visited, jax.random.randint(key, (), 0, samples))

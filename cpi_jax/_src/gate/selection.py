@@ -108,9 +108,9 @@ def select_best(
         broken = xp.any(xp.stack([returns.faults != 0 for returns in found]))
         meter = meter.charged(0, i32(broken & ~candidate.unproved) * Fault.ACTION.value)
         pairs = zip(found, baselines, strict=True)
-        gains = [Moments.of(new.value - old.value, new.valid) for new, old in pairs]
+        gains = [Moments.of(new.value - old.value, new.valid & old.valid) for new, old in pairs]
         fails, meets = _judging(claims, gains)
-        lead = Moments.of(found[0].value - now.values, valid)
+        lead = Moments.of(found[0].value - now.values, valid & found[0].valid)
         no_worse, better = lead.mean >= -CLEARLY * lead.error, lead.mean > CLEARLY * lead.error
         wins = xp.where(partial, meets & (best.fails | better), no_worse | ~best.best.exists)
         wins &= ~broken

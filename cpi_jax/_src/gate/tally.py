@@ -120,13 +120,13 @@ def prepare_gathering(
 ) -> None:
     """Where the host drives: begin to compile the kernels of `gather`."""
     draw = world.draw(world.source(start=True), key, 0, 0, 0, 0, 0)
-    found = [sampling.prepare(world, policy, draw) for policy in policies]
+    found = [sampling.prepare(world, world.sampled(policy), draw) for policy in policies]
     observing.prepare(Tally.empty(world, len(policies), levels), found, draw.count)
 
 
 @Kernel
 def observing(tally: Tally, found: list[Returns], asked: jax.Array) -> Tally:
-    rows, valid = [returns[:3] for returns in found], found[0].valid
+    rows, valid = [returns[:3] for returns in found], found[0].valid & found[-1].valid
     if len(found) == 2:
         old, new = found
         rows.append((new.value - old.value, new.lower - old.upper, new.upper - old.lower))

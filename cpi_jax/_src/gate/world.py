@@ -35,7 +35,12 @@ class World(Pytree):
     thrifty: bool = static(default=True)
 
     def returns(self, policy: Policy, draw: Draw) -> Returns:
-        return sampling(self, policy, draw)
+        return sampling(self, self.sampled(policy), draw)
+
+    def sampled(self, policy: Policy) -> Policy:
+        """On a simulator, a rule in Python makes episodes slow even if it never acts."""
+        slow = calls_host(policy) and not calls_host(self._problem)
+        return policy.pruned() if slow else policy
 
     def draw(
         self,
@@ -50,6 +55,7 @@ class World(Pytree):
         """For up to `count` episodes within `steps`, if a share `ended` of those `seen` did."""
         averaged = self._may_average & (ended <= MOST_ENDED)
         length = self._length(source, seen + count)
+        steps = xp.maximum(i32(steps) - self._problem.checking_steps(i32(steps), length), 0)
         # Ask for fewer than could be paid for, since a random horizon that cannot be ends a test.
         ample = xp.where(averaged, xp.ceil(2.5 * f32(self._problem.criterion.steps)), length)
         count = xp.minimum(i32(xp.clip(count, 0, self.block)), i32(steps) // i32(ample))
@@ -131,8 +137,8 @@ class World(Pytree):
         problem = self._problem
         if problem.average:
             return source.warm_up + source.window
-        if problem.horizon is not None:
-            return i32(problem.horizon)
+        if problem.criterion.end is not None:
+            return i32(problem.criterion.end)
         return horizon_after(problem, samples) if self.bounded else counted_steps(problem)
 
 

@@ -2,7 +2,8 @@
 
 import abc
 import functools
-from typing import Any, NamedTuple
+import math
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,17 +19,10 @@ from cpi_jax._src.gradients.training import Critic, adam, descend
 from cpi_jax._src.interfaces.algorithm import Algorithm, Info, Stop, stop_reason
 from cpi_jax._src.policies.coerce import is_plain_table
 from cpi_jax._src.policies.function import UniformPolicy
-from cpi_jax._src.policies.gaussian import Gaussian
-from cpi_jax._src.policies.networks import (
-    MLP,
-    Actor,
-    FunctionClass,
-    Lookup,
-    Params,
-    Softmax,
-    seen_in,
-)
-from cpi_jax._src.policies.policy import Policy
+from cpi_jax._src.policies.items import network_for
+from cpi_jax._src.policies.networks import FunctionClass, Lookup, Params, seen_in
+from cpi_jax._src.policies.policy import Policy, checked_rows
+from cpi_jax._src.policies.scored import Actor
 from cpi_jax._src.policies.table import TablePolicy, tabulate
 from cpi_jax._src.world.mdp import MDP, View
 from cpi_jax._src.world.table import TabularMDP, require_table
@@ -74,11 +68,12 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
     advantages are scaled as it goes.
 
     Attributes:
-        network: default: one logit for each state and action on a table, else `MLP()`.
+        network: default: one logit for each state and action on a table, else `MLP()`, with
+            a shared network for the rows if the observation has one for each action.
         trace_decay: λ of the advantage estimate. At 1 the critic is only a baseline.
         critic_rate: the critic's learning rate. Default: 0.03 on a table, else 0.003.
         exploration: the share of random actions that a clone of the first policy starts with.
-            For continuous actions, their variance, in units of the rule's own size.
+            For quantities, their variance, in units of the rule's own size.
         lanes, length: a batch is `length` steps of each of `lanes` walkers, or of fewer if
             the budget would not pay for 128 batches.
         exact: use a table's exact advantages and occupancy, for `iterations` steps (default 2,000).
@@ -93,6 +88,7 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
     exact: bool = static(default=False)
     iterations: int | None = None
     max_updates: int = static(default=100)
+    _width: int | None = static(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -133,27 +129,40 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
         if self.exact:
             problem.require_discounting("The exact mode")
 
+    def _sized_for(self, steps: int) -> Self:
+        """Lanes that a small budget leaves idle would cost as much time as the others."""
+        used = max(
+            steps / (FEWEST_BATCHES * self.length), CRITIC_BATCHES, getattr(self, "minibatches", 1)
+        )
+        width = 2 ** math.ceil(math.log2(used))
+        return self._replace(_width=width if width < self.lanes else None)
+
     def _looks_up(self, problem: MDP) -> bool:
         return self.network is None and is_plain_table(problem)
 
     def _continues(self, problem: MDP, policy: Policy) -> bool:
-        fits = isinstance(policy, Actor) and policy.horizon == problem.horizon
+        fits = isinstance(policy, Actor) and (policy.horizon, policy.memory) == (
+            problem.season,
+            problem.memory,
+        )
         return fits and self.network is None
 
     def first_state(self, problem: MDP, policy: Policy, meter: Meter) -> GradientState:
-        problem = problem.for_learning()
+        problem, profiles = problem.for_learning(), None
         if self.exact:
             views = require_table(problem, "The exact mode").every_view()
         elif self._looks_up(problem):
             views = problem.restart_views(meter.key, 1)  # A table of logits needs no scaling.
         else:
-            views, meter = typical_views(problem, policy, meter)
-        actor, meter = self._first_actor(problem, policy, views, meter)
+            views, profiles, meter = typical_views(problem, policy, meter)
+        actor, meter = self._first_actor(problem, policy, views, profiles, meter)
         learner, warm_up = None, i32(0)
         if not self.exact:
             key, meter = meter.split()
             critic = Critic.beside(actor.network, key, seen_in(views))
-            learner = Sampling(critic, adam().init(critic.params), Walkers.of(problem, self.lanes))
+            learner = Sampling(
+                critic, adam().init(critic.params), Walkers.of(problem, self._width or self.lanes)
+            )
             if not isinstance(policy, UniformPolicy) and not isinstance(actor.network, Lookup):
                 affordable = WARM_UP_SHARE * meter.left / (self._lanes(meter) * self.length)
                 warm_up = i32(jnp.minimum(affordable, WARM_UP_BATCHES))
@@ -243,13 +252,17 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
         return batch, state._replace(meter=meter, learner=learner, estimated_return=value)
 
     def _lanes(self, meter: Meter) -> jax.Array:
-        return i32(jnp.clip(meter.limit.rounded() / (FEWEST_BATCHES * self.length), 1, self.lanes))
+        return i32(
+            jnp.clip(
+                meter.limit.rounded() / (FEWEST_BATCHES * self.length), 1, self._width or self.lanes
+            )
+        )
 
     def _estimated_return(
         self, problem: MDP, state: GradientState, taken: Trajectories, lanes: jax.Array
     ) -> jax.Array:
         """Reward per restart, smoothed. Restarting at the rate 1 − γ does the discounting."""
-        valid = jnp.arange(self.lanes) < lanes
+        valid = jnp.arange(taken.reward.shape[1]) < lanes
         # The mean number of restarts by chance: a batch may well have none.
         restarts = jnp.where(taken.terminated, 1, 1 - f32(problem.discount)).sum(where=valid)
         recent = taken.reward.sum(where=valid) / jnp.where(restarts > 0, restarts, jnp.nan)
@@ -258,28 +271,25 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
         return f32(jnp.where(jnp.isnan(smoothed), known, smoothed))
 
     def _first_actor(
-        self, problem: MDP, policy: Policy, views: View, meter: Meter
+        self, problem: MDP, policy: Policy, views: View, profiles: Any, meter: Meter
     ) -> tuple[Actor, Meter]:
-        actions, horizon = problem.num_actions, problem.horizon
+        space, sizes = problem.space, {"horizon": problem.season, "memory": problem.memory}
         if isinstance(policy, TablePolicy) and self._looks_up(problem):
             rows = f32(policy.table)
             logits = jnp.log(jnp.where(rows > 0, rows, LEAST_PROBABILITY))
-            return Softmax(Lookup(rows.shape[:-1]), logits, actions, horizon=horizon), meter
+            return Actor(Lookup(rows.shape[:-1]), logits, space, horizon=problem.season), meter
         if isinstance(policy, Actor) and self._continues(problem, policy):
             return policy._replace(greedy=None), meter
-        network, (key, meter) = self.network or MLP(), meter.split()
-        box, uniform = problem.box, isinstance(policy, UniformPolicy)
-        params = network.initial_params(key, seen_in(views), box.size if box else actions)
-        actor: Actor = Softmax(network, params, actions, horizon=horizon)
-        if box:
-            variance = f32(UNIFORM_VARIANCE if uniform else self.exploration)
-            sizes = {"log_spread": jnp.log(variance) / 2, "origin": f32(0), "unit": f32(1)}
-            params = {"network": params} | {k: jnp.full(box.size, v) for k, v in sizes.items()}
-            actor = Gaussian(network, params, actions, horizon=horizon, box=box)
-        actor = actor.frozen(problem.example_view())
+        network, (key, meter) = self.network or network_for(problem), meter.split()
+        uniform = isinstance(policy, UniformPolicy)
+        variance = UNIFORM_VARIANCE if uniform else self.exploration
+        actor = Actor.of(network, key, views, space, variance, **sizes).frozen(
+            problem.example_view()
+        )
         if uniform:
             return actor, meter
-        return cloned(actor, policy, views, self.exploration, meter)
+        profiles = checked_rows(policy, views) if profiles is None else profiles
+        return cloned(actor, views, profiles, self.exploration, meter)
 
 
 def _acting(problem: MDP, actor: Actor) -> Policy:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from cpi_jax._src.base.pytree import f32, flatten, take
 from cpi_jax._src.engine.trajectories import Trajectories
 from cpi_jax._src.exact.analysis import analyse
-from cpi_jax._src.policies.networks import Actor
+from cpi_jax._src.policies.scored import Actor
 from cpi_jax._src.world.mdp import MDP, View
 from cpi_jax._src.world.table import TabularMDP
 
@@ -39,7 +39,7 @@ class Batch(NamedTuple):
     def taken(self, actor: Actor, heads: jax.Array) -> jax.Array:
         """ln π of each row's action."""
         if self.place is None:
-            return actor.log_likelihoods(heads, self.action)
+            return jax.vmap(actor.space.log_likelihood)(heads, self.action)
         return heads.ravel()[self.place * heads.shape[1] + self.action]
 
     def by_view(self, values: jax.Array) -> jax.Array:
@@ -55,7 +55,10 @@ class Batch(NamedTuple):
         return (self.shares() * values).sum()
 
     def entropy(self, actor: Actor, heads: jax.Array) -> jax.Array:
-        return (self.by_view(self.shares()) * actor.entropies(heads)).sum()
+        return (self.by_view(self.shares()) * jax.vmap(actor.space.entropy)(heads)).sum()
+
+    def information(self, actor: Actor, heads: jax.Array) -> jax.Array:
+        return jax.vmap(actor.space.information)(heads, self.views.mask)
 
     def movement(self, old: Actor, new: Actor) -> tuple[jax.Array, jax.Array]:
         """On some of the rows: the new actor's entropy, and its KL divergence from the old one."""

@@ -1,16 +1,19 @@
 """A network's start: its inputs scaled to what it will see, and its actions cloned from a rule."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from cpi_jax._src.base.noise import hashed, split
-from cpi_jax._src.base.pytree import Scalar, f32, flatten, select, take
+from cpi_jax._src.base.pytree import Scalar, flatten, i32, select, take
 from cpi_jax._src.engine.meter import Meter
-from cpi_jax._src.engine.trajectories import Walkers, sample_trajectories
+from cpi_jax._src.engine.stepping import rules_in_turn
+from cpi_jax._src.engine.trajectories import Trajectories, Walkers, sample_trajectories
 from cpi_jax._src.gradients.training import fit
-from cpi_jax._src.policies.gaussian import Gaussian
-from cpi_jax._src.policies.networks import Actor, Params
+from cpi_jax._src.policies.networks import Params
 from cpi_jax._src.policies.policy import Policy, checked_rows
+from cpi_jax._src.policies.scored import Actor
 from cpi_jax._src.world.faults import Fault
 from cpi_jax._src.world.mdp import MDP, View
 
@@ -19,43 +22,77 @@ HOST_WALKERS, HOST_LENGTH = 32, 512  # A small budget must still see the ends of
 STATES, STEPS, BATCH, RATE = 8192, 1000, 256, 0.01
 
 
-def typical_views(problem: MDP, policy: Policy, meter: Meter) -> tuple[View, Meter]:
-    """Half of them from where `policy` goes, and half from μ, which may be wider."""
+def typical_views(problem: MDP, policy: Policy, meter: Meter) -> tuple[View, jax.Array, Meter]:
+    """Some views, and the policy's profile in each.
+
+    Half are from where it goes, and half from μ, which may be wider. Code on the host is seen only
+    in its own episodes, since it may remember, or have no state that could be chosen.
+    """
+    in_episodes = problem.on_host or bool(rules_in_turn(problem, policy))
     width, length = (HOST_WALKERS, HOST_LENGTH) if problem.on_host else (WALKERS, LENGTH)
+    walking = _in_turn if rules_in_turn(problem, policy) else sample_trajectories
     lanes, walkers = jnp.ceil(LARGEST_SHARE * meter.left / length), Walkers.of(problem, width)
-    taken, lanes, _, meter = sample_trajectories(problem, policy, walkers, meter, lanes, length)
+    taken, lanes, _, meter = walking(problem, policy, walkers, meter, lanes, length)
     key, meter = meter.split()
     pick_key, restart_key = split(key)
     picks = jax.random.randint(hashed(pick_key), (STATES,), 0, lanes * length)
-    visited = take(flatten((taken.state, taken.time)), picks % length * width + picks // length)
+    steps = flatten((taken.state, taken.time, taken.action))
+    *visited, actions = take(steps, picks % length * width + picks // length)
+    if in_episodes:
+        return problem.views(*visited), jax.vmap(problem.space.profile_of)(actions), meter
     walked = (jnp.arange(STATES) % 2 == 0) & (lanes > 0)
-    drawn = problem.restart_states(restart_key, STATES), problem.restart_times(restart_key, STATES)
-    return problem.views(*select(walked, visited, drawn)), meter
+    drawn = [
+        problem.restart_states(restart_key, STATES),
+        problem.restart_times(restart_key, STATES),
+    ]
+    views = problem.views(*select(walked, visited, drawn))
+    return views, checked_rows(policy, views), meter
+
+
+def _in_turn(
+    problem: MDP, policy: Policy, walkers: Walkers, meter: Meter, lanes: Any, length: int
+) -> tuple[Trajectories, jax.Array, None, Meter]:
+    """`sample_trajectories`, where each lane goes on from the end of the one before."""
+
+    def walk(carry: tuple[Walkers, Meter], wanted: jax.Array) -> tuple[Any, Any]:
+        walker, meter = carry
+        taken, paid, *carry = sample_trajectories(
+            problem, policy, walker, meter, wanted, length, True
+        )
+        return tuple(carry), (taken, paid)
+
+    rules, lanes = rules_in_turn(problem, policy), i32(jnp.minimum(lanes, len(walkers.restarting)))
+    for rule in rules:
+        lanes = rule.open(lanes)
+    start = Walkers.of(problem, 1)._replace(time=i32([0])), meter
+    (_, meter), (taken, paid) = jax.lax.scan(
+        walk, start, i32(jnp.arange(len(walkers.restarting)) < lanes)
+    )
+    for rule in rules:
+        meter = meter.charged(0, rule.close(taken.last.sum()))
+    return (
+        jax.tree.map(lambda x: jnp.swapaxes(x[:, :, 0], 0, 1), taken),
+        i32(paid.sum()),
+        None,
+        meter,
+    )
 
 
 def cloned(
-    actor: Actor, rule: Policy, views: View, exploration: Scalar, meter: Meter
+    actor: Actor, views: View, profiles: jax.Array, exploration: Scalar, meter: Meter
 ) -> tuple[Actor, Meter]:
-    """Behaviour cloning: `actor`, fitted to take the rule's actions but for a share at random.
-
-    With continuous actions only the mean is fitted, by least squares.
-    """
-    targets = rows = checked_rows(rule, views)
-    if isinstance(actor, Gaussian):
-        actor = actor.sized_like(rows)
-    else:
-        allowed = f32(views.mask)
-        targets = (1 - exploration) * rows + exploration * allowed / allowed.sum(1, keepdims=True)
+    """Behaviour cloning: `actor`, fitted to have a rule's `profiles` but for some exploration."""
+    actor = actor.sized_like(profiles)
 
     def loss(params: Params, batch: tuple[View, jax.Array]) -> jax.Array:
-        views, targets = batch
-        heads = jax.vmap(actor._replace(params=params).heads)(views)
-        if isinstance(actor, Gaussian):
-            return (((heads[:, 0] - targets) / actor.params["unit"]) ** 2).sum(1).mean()
-        return -(targets * heads).sum(1).mean()
+        def one(view: View, profile: jax.Array) -> jax.Array:
+            outputs = actor._replace(params=params).outputs(view)
+            return actor.space.cloning_loss(outputs, profile, view.mask, exploration)
+
+        return jax.vmap(one)(*batch).mean()
 
     key, meter = meter.split()
-    batches = jax.random.randint(hashed(key), (STEPS, BATCH), 0, len(rows))
-    params = fit(loss, actor.params, (views, targets), batches, RATE)
-    faults = jnp.where(jnp.isnan(rows).any(), Fault.ACTION.value, 0)
+    batches = jax.random.randint(hashed(key), (STEPS, BATCH), 0, len(profiles))
+    params = fit(loss, actor.params, (views, profiles), batches, RATE)
+    faults = jnp.where(jnp.isnan(profiles).any(), Fault.ACTION.value, 0)
     return actor._replace(params=params), meter.charged(0, faults)

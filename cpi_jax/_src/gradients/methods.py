@@ -12,12 +12,13 @@ from cpi_jax._src.base.pytree import Scalar, f32, i32, is_traced, static
 from cpi_jax._src.gradients.actor_critic import ActorCritic
 from cpi_jax._src.gradients.batches import Batch
 from cpi_jax._src.gradients.training import adam, descend, optax
-from cpi_jax._src.policies.networks import Actor, Lookup, Params, seen_in
+from cpi_jax._src.policies.networks import Lookup, Params, seen_in
 from cpi_jax._src.policies.policy import Policy
+from cpi_jax._src.policies.scored import Actor
 from cpi_jax._src.world.mdp import MDP
 
 LARGEST_LOG_CHANGE = 4.0  # The KL divergence barely notices what happens to a rare action.
-LARGEST_GAUSSIAN_KL = 0.05
+LARGEST_KL = 0.05
 FISHER_STRIDE = 5  # A network's curvature is taken from every fifth step, at a fifth of the cost.
 
 
@@ -50,7 +51,7 @@ class PG(ActorCritic, kw_only=True):
         """A surrogate whose gradient is that of J_μ and of the two extra terms."""
         heads = batch.heads(actor)
         extras = self.entropy * batch.entropy(actor, heads)
-        if not actor.action_box:
+        if actor.space.count:
             shares = 1.0 if self.exact else batch.by_view(batch.shares())[:, None]
             counted = batch.views.mask * shares
             extras += self.log_barrier * (counted * heads).sum() / counted.sum()
@@ -58,10 +59,8 @@ class PG(ActorCritic, kw_only=True):
 
     def preflight(self, problem: MDP, policy: Policy, budget: Count) -> None:
         super().preflight(problem, policy, budget)
-        if problem.box and not is_traced(self.log_barrier) and self.log_barrier:
-            raise InputError(
-                "log_barrier is a mean over a list of actions, but these are continuous."
-            )
+        if not is_traced(self.log_barrier) and self.log_barrier:
+            problem.space.require_list("log_barrier")
 
     def improve(
         self,
@@ -132,8 +131,7 @@ class NPG(ActorCritic, kw_only=True):
             lambda params: part.heads(actor._replace(params=params)), actor.params
         )
         backward = jax.linear_transpose(forward, actor.params)
-        shares = jnp.expand_dims(part.by_view(part.shares()), tuple(range(1, every.ndim)))
-        metric = shares * actor.information(every, part.views.mask)
+        metric = part.by_view(part.shares())[:, None] * part.information(actor, every)
 
         def damped_fisher(vector: Params) -> Params:
             (product,) = backward(metric * forward(vector))
@@ -168,7 +166,7 @@ class NPG(ActorCritic, kw_only=True):
 class PPO(ActorCritic, kw_only=True):
     """Proximal policy optimisation, with the clipped objective and normalised advantages.
 
-    With continuous actions, a batch's step is shortened to a KL divergence of about 0.05 at most.
+    Where actions are quantities, a batch's step is shortened to a KL divergence of about 0.05 at most.
 
     Attributes:
         learning_rate: default: 0.01 on a table, else 0.001.
@@ -223,23 +221,27 @@ class PPO(ActorCritic, kw_only=True):
 
         rate = _or_default(self.learning_rate, actor, 0.01, 0.001) * annealing
 
+        width = len(batch.weight) // self.length
+
         def one_pass(epoch: jax.Array, learned: tuple[Params, Any]) -> tuple[Params, Any]:
             # Shuffling whole lanes is as random as shuffling steps, and far cheaper.
-            lanes = jax.random.permutation(jax.random.fold_in(hashed(key), epoch), self.lanes)
-            lanes = lanes[: self.lanes // self.minibatches * self.minibatches]
-            rows = lanes[:, None] + self.lanes * jnp.arange(self.length)
+            lanes = jax.random.permutation(jax.random.fold_in(hashed(key), epoch), width)
+            lanes = lanes[: width // self.minibatches * self.minibatches]
+            rows = lanes[:, None] + width * jnp.arange(self.length)
             return descend(adam(), loss, *learned, rows.reshape(self.minibatches, -1), rate)
 
         learned = actor.params, moments
         params, moments = jax.lax.fori_loop(i32(0), i32(self.epochs), one_pass, learned)
-        return _shortened(actor, heads, params, batch) if actor.action_box else params, moments
+        return _shortened(
+            actor, heads, params, batch
+        ) if actor.space.quantities else params, moments
 
 
 def _shortened(actor: Actor, before: jax.Array, params: Params, batch: Batch) -> Params:
     """Clipping does not hold back a narrow Gaussian, whose mean can leap by many spreads."""
     change = batch.heads(actor._replace(params=params)) - before
-    squares = (actor.information(before, batch.views.mask) * change**2).sum((1, 2))
-    share = jnp.minimum(1, jnp.sqrt(2 * LARGEST_GAUSSIAN_KL / batch.mean(squares)))
+    squares = (batch.information(actor, before) * change**2).sum(1)
+    share = jnp.minimum(1, jnp.sqrt(2 * LARGEST_KL / batch.mean(squares)))
     return optax().incremental_update(params, actor.params, share)
 
 

@@ -68,7 +68,7 @@ class Critic(NamedTuple):
         """A critic that sees the same inputs as `actor`."""
         network = actor if isinstance(actor, Lookup) else MLP()
         if isinstance(actor, MLP):
-            network = MLP(actor.hidden or MLP().hidden, features=actor.features)
+            network = actor if actor.hidden else MLP(features=actor.features)
         return Critic(network, network.initial_params(key, observations, 1), f32(0), f32(0))
 
     def values(self, problem: MDP, states: State, time: jax.Array | None = None) -> jax.Array:

@@ -5,7 +5,7 @@ import dataclasses
 import enum
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import jax
 import numpy as np
@@ -157,7 +157,7 @@ class Algorithm(Pytree, abc.ABC, kw_only=True):
 
     def init(self, problem: MDP, key: jax.Array, *, budget: Any, init: PolicyLike = None) -> Any:
         """The `AlgorithmState` before any step, with `init` as its policy."""
-        problem = as_problem(problem)
+        problem = as_problem(problem, init)
         policy, limit = self.checked_inputs(problem, init, budget)
         # A policy that was selected on some samples must not be tested on them again, even if the
         # run that continues from it has the same seed.
@@ -194,6 +194,10 @@ class Algorithm(Pytree, abc.ABC, kw_only=True):
     def claims(self, state: Any) -> Claims | None:
         """What is certified so far, or None for a method that certifies nothing."""
         return None
+
+    def _sized_for(self, steps: int) -> Self:
+        """With arrays no larger than a budget of so many steps can fill."""
+        return self
 
     def _report_share(self, problem: MDP) -> float:
         """Of the budget: what `solve` keeps back to evaluate the result."""

@@ -1,7 +1,7 @@
 """The interface of a greedy policy chooser."""
 
 import abc
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 
@@ -33,6 +33,9 @@ class Chooser(Pytree, abc.ABC):
 
     def _preflight(self, problem: MDP, policy: Policy, budget: Count) -> None:
         """Refuse a problem that it cannot learn on."""
+
+    def _sized_for(self, steps: int) -> Self:
+        return self
 
     def _like(self, problem: MDP, policy: Policy, memory: Any, meter: Meter) -> Any:
         """A policy with the shapes of a proposal."""

@@ -10,7 +10,7 @@ from cpi_jax._src.base.control import Kernel, is_host_driven, parallel_kernel, x
 from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.kernels import in_turn
 from cpi_jax._src.base.purity import is_users
-from cpi_jax._src.base.pytree import Pytree, f32, i32, parts_of, put
+from cpi_jax._src.base.pytree import Pytree, f32, i32, is_traced, parts_of, put
 from cpi_jax._src.interfaces.algorithm import (
     Algorithm,
     AlgorithmState,
@@ -168,14 +168,19 @@ def run(
     Returns:
         Arrays of fixed shape. Under `vmap`, each has the batch as its first axis.
     """
-    return _run(inputs_of(problem, algorithm, init, budget), key)
+    inputs = inputs_of(problem, algorithm, init, budget)
+    inputs.problem.close()
+    return _run(inputs, key)
 
 
 def inputs_of(problem: MDP, algorithm: Algorithm, init: PolicyLike, budget: Any) -> Inputs:
     """Checked and frozen."""
     check_algorithm(algorithm)
-    problem = as_problem(problem)
-    inputs = Inputs(problem, algorithm, *algorithm.checked_inputs(problem, init, budget))
+    problem = as_problem(problem, init)
+    first, limit = algorithm.checked_inputs(problem, init, budget)
+    if not (is_traced(limit) or is_plain_table(problem)):
+        algorithm = algorithm._sized_for(int(limit))
+    inputs = Inputs(problem, algorithm, first, limit)
     if is_plain_table(problem) or not any(map(_is_users_code, parts_of(algorithm))):
         return inputs  # On a plain table, what is certified is stored as a table.
     stored = jax.eval_shape(lambda inputs: _first_state(inputs, jax.random.key(0)).policy, inputs)

@@ -1,7 +1,8 @@
 """What every method that mixes has in common: a chooser, and the way its proposals are taken."""
 
 import abc
-from typing import Any
+import math
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +21,15 @@ from cpi_jax._src.interfaces.chooser import Chooser
 from cpi_jax._src.interfaces.judge import Judge, LoopState, Proposal
 from cpi_jax._src.policies.coerce import as_stored, is_plain_table
 from cpi_jax._src.policies.mixture import Mixture
-from cpi_jax._src.policies.networks import Greedy
 from cpi_jax._src.policies.policy import Improvable, Policy, checked_rows
+from cpi_jax._src.policies.scored import Greedy
 from cpi_jax._src.policies.table import TablePolicy, tabulate
 from cpi_jax._src.world.faults import Fault
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.table import TabularMDP
 
 TRIAL_EPISODES = 32
+FEWEST_SIZED, MOST_SIZED = 2**15, 2**17
 
 
 class MixingAlgorithm(Algorithm, abc.ABC, kw_only=True):
@@ -35,6 +37,7 @@ class MixingAlgorithm(Algorithm, abc.ABC, kw_only=True):
 
     chooser: Chooser | None = None
     capacity: int = static(default=8)
+    _steps: int | None = static(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,7 +52,13 @@ class MixingAlgorithm(Algorithm, abc.ABC, kw_only=True):
         return Pooled(plan=False) if is_plain_table(problem) else PolicySearch()
 
     def chooser_for(self, problem: MDP, budget: Count) -> Chooser:
-        return self.chooser or self.default_chooser(problem, budget)
+        chooser = self.chooser or self.default_chooser(problem, budget)
+        return chooser._sized_for(self._steps) if self._steps else chooser
+
+    def _sized_for(self, steps: int) -> Self:
+        """To a power of two, so that few budgets need a program of their own."""
+        steps = max(2 ** math.ceil(math.log2(steps)), FEWEST_SIZED)
+        return self._replace(_steps=steps if steps <= MOST_SIZED else None)
 
     def _beginning(self, problem: MDP, policy: Policy, meter: Meter) -> tuple[Any, Any, Meter]:
         """The first policy with room for proposals, and the chooser's first memory."""

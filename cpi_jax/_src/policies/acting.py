@@ -11,9 +11,9 @@ import numpy as np
 from cpi_jax._src.base.errors import InputError, check_count
 from cpi_jax._src.base.purity import is_users
 from cpi_jax._src.base.pytree import is_key, is_traced, numpy_for
+from cpi_jax._src.runtime.layout import MASK_KEY, Layout
 from cpi_jax._src.world.faults import forget, raise_caught
-from cpi_jax._src.world.layout import Layout
-from cpi_jax._src.world.mdp import Original, View, path_of
+from cpi_jax._src.world.mdp import Encoded, View, path_of
 
 Question = Callable[[Any, Any, View], tuple[jax.Array, jax.Array]]  # The answer, and if it is void.
 
@@ -63,46 +63,41 @@ def _frozen(policy: Any, view: View) -> Any:
 
 
 def _view_of(policy: Any, observation: Any, mask: Any, step: Any) -> View:
-    layout, count, original = policy._layout, policy.action_count, None
-    if layout and layout.of_gymnasium:
-        if mask is None and layout.mask_field:
-            mask = layout.mask_field.checked(observation)
-        observation, original = _encoded(layout, observation)
-    else:
-        observation = _arrays(layout, observation)
-    mask = np.ones(count, bool) if mask is None else numpy_for(mask).asarray(mask, bool)
+    layout, count, encoded = policy._layout, policy.space.mask_size, None
+    if mask is None and layout and layout.mask_field:
+        mask = (
+            observation[MASK_KEY] if isinstance(observation, Mapping) else observation.action_mask
+        )
+    if mask is not None and count and not is_traced(mask):
+        mask = (layout or Layout((), policy.space.slots)).mask(mask)
+    mask = np.ones(count, bool) if mask is None else numpy_for(mask).asarray(mask, bool).ravel()
     if mask.shape != (count,):
         raise InputError(f"mask must have shape ({count},), not {mask.shape}.")
-    if count and not is_traced(mask) and not mask.any():
-        raise InputError("The mask allows no action.")
+    if layout and layout.of_gymnasium:
+        observation, encoded = _encoded(layout, observation), Encoded(layout)
+    else:
+        observation = as_arrays(layout, observation)
     for leaf in jax.tree.leaves(observation):
         if not (is_traced(leaf) or is_key(leaf)) and np.isnan(leaf).any():
             raise InputError(f"The observation holds NaN: {observation}.")
     if step is not None and not is_traced(step):
         step = check_count("step", step, 0, (policy.own_horizon or 2**31) - 1)
     time = None if step is None else numpy_for(step).asarray(step, np.int32)
-    return View(observation, mask, time=time, original=original)
+    return View(observation, mask, time=time, encoded=encoded)
 
 
-def _encoded(layout: Layout, observation: Any) -> tuple[Any, Original | None]:
-    arrays = [field.checked(observation) for field in layout.fields]
-    if is_traced(arrays):
-        return layout.encoded([jnp.asarray(array)[None] for array in arrays], jnp)[0], None
-    record = np.zeros(1, layout.record)
-    for field, column, array in zip(layout.fields, layout.columns(record), arrays, strict=True):
-        offsets = np.ravel(array) - field.first if field.counts else 0
-        if field.counts and not ((offsets >= 0) & (offsets < np.array(field.counts))).all():
-            raise InputError(f"{field.name} is outside its space: {array}.")
-        column[0] = array
-    return layout.encoded(layout.columns(record))[0], Original(record.view(np.uint32), layout)  # type: ignore[arg-type]
+def _encoded(layout: Layout, observation: Any) -> Any:
+    if not is_traced(observation):
+        return layout.inputs(observation)
+    return layout.encoded([jnp.asarray(f.within(observation))[None] for f in layout.fields], jnp)[0]
 
 
-def _arrays(layout: Layout | None, observation: Any) -> Any:
+def as_arrays(layout: Layout | None, observation: Any) -> Any:
     if isinstance(observation, str):
         raise InputError(f"Give the state's position, or ask result.actions_at({observation!r}).")
     if isinstance(observation, list) and all(map(jnp.isscalar, observation)):
         observation = numpy_for(observation).asarray(observation)
-    if layout and isinstance(observation, Mapping) and layout.fields[0].path:
+    if layout and layout.fields and isinstance(observation, Mapping) and layout.fields[0].path:
         observation = _in_order(layout, observation)
     return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asarray(x), observation)
 

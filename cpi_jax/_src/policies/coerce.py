@@ -16,29 +16,34 @@ from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.policies.python_rule import PythonRule
 from cpi_jax._src.policies.schedule import Schedule
 from cpi_jax._src.policies.table import TablePolicy, tabulate
-from cpi_jax._src.world.actions import describe_actions
-from cpi_jax._src.world.build import MAX_PAIRS, SUM_TOLERANCE
-from cpi_jax._src.world.checks import walked_views
+from cpi_jax._src.runtime.layout import Layout
+from cpi_jax._src.runtime.rules import takes_step
+from cpi_jax._src.world.build import MAX_PAIRS
+from cpi_jax._src.world.checks import samples_of
 from cpi_jax._src.world.faults import raise_caught
-from cpi_jax._src.world.host.environment import Environment
-from cpi_jax._src.world.layout import Layout
 from cpi_jax._src.world.mdp import MDP
+from cpi_jax._src.world.spaces.discrete import SUM_TOLERANCE
 from cpi_jax._src.world.table import TabularMDP, require_table
-
-EXAMINED_VIEWS = 64
 
 P = TypeVar("P", bound=MDP)
 PolicyLike = Any
 """A `Policy`, a function of the observation, a states × actions table, or "uniform" (or None)."""
 
 
-def as_problem(problem: P) -> P:
-    """`problem`, frozen."""
+def as_problem(problem: P, *policies: PolicyLike) -> P:
+    """`problem`, frozen, and showing these policies whatever they were made to see."""
     if not isinstance(problem, MDP):
         raise InputError(
             f"Expected a Problem or a TabularMDP, not {type(problem).__name__}. For a Gymnasium "
             "environment, use cpi_jax.from_gymnasium."
         )
+    for policy in policies:
+        if isinstance(policy, Policy):
+            problem = problem.acting_in(policy.space)
+            if policy.own_memory > problem.memory:
+                problem = problem.with_memory(policy.own_memory)
+        if problem.counts_whole_episodes and problem.horizon and _needs_horizon(problem, policy):
+            problem = problem._replace(time_limit=None)
     return problem.frozen()
 
 
@@ -62,10 +67,10 @@ def as_stored(problem: MDP, policy: PolicyLike) -> Policy:
     policy = as_policy(problem, policy)
     if not (is_plain_table(problem) and isinstance(policy, TablePolicy)):
         return policy
-    size = (problem.horizon or 0) * math.prod(policy.table.shape[-2:])
+    size = (problem.season or 0) * math.prod(policy.table.shape[-2:])
     if size > MAX_PAIRS:
         raise InputError(f"Horizon × states × actions is {size:,}; the limit is {MAX_PAIRS:,}.")
-    return policy.over(problem.horizon)
+    return policy.over(problem.season)
 
 
 def as_table(problem: MDP, policy: PolicyLike) -> Any:
@@ -100,12 +105,20 @@ def is_uniform(policy: PolicyLike) -> bool:
     return policy is None or (isinstance(policy, str) and policy == "uniform")
 
 
+def _needs_horizon(problem: MDP, policy: PolicyLike) -> bool:
+    """Off a table, a rule is told the step without one."""
+    on_table = isinstance(problem, TabularMDP)
+    if isinstance(policy, Policy):
+        return policy.sees_step if on_table else policy.own_horizon is not None
+    return on_table and takes_step(policy) if callable(policy) else getattr(policy, "ndim", 0) == 3
+
+
 def _wrapped(problem: MDP, policy: PolicyLike) -> Policy:
     if is_uniform(policy):
-        return UniformPolicy(problem.num_actions, problem.box)
+        return UniformPolicy(problem.space)
     if not isinstance(policy, Policy):
         if callable(policy) or hasattr(policy, "predict"):
-            policy = FunctionPolicy(policy, problem.num_actions, box=problem.box)
+            policy = FunctionPolicy(policy, problem.space)
         elif problem.on_host:
             raise InputError("On an environment, a policy is a Policy, a function or 'uniform'.")
         else:
@@ -117,10 +130,10 @@ def _wrapped(problem: MDP, policy: PolicyLike) -> Policy:
             f"This policy was made for a horizon of {own} steps, and depends on the step. Give the "
             "problem that horizon, or a shorter one."
         )
-    actions = (policy.action_count, policy.action_box), (problem.num_actions, problem.box)
-    if actions[0] != actions[1]:
-        own_actions, wanted = (describe_actions(*each) for each in actions)
-        raise InputError(f"The policy has {own_actions}, but the model has {wanted}.")
+    if policy.space != problem.space:
+        raise InputError(f"The policy has {policy.space}, but the model has {problem.space}.")
+    if policy.sees_step and isinstance(problem, TabularMDP) and problem.season is None:
+        raise InputError("On a table, a rule with a parameter `step` needs a horizon.")
     if policy._layout is not None:
         _check_layout(policy._layout, problem.layout)
         policy = policy._replace(_layout=None)
@@ -135,9 +148,8 @@ def _wrapped(problem: MDP, policy: PolicyLike) -> Policy:
 
 
 def _examine(rule: PythonRule, problem: MDP) -> None:
-    own = problem.probed_views() if isinstance(problem, Environment) else None
-    if (views := own or walked_views(problem, EXAMINED_VIEWS)) is not None:
-        rule.examine(views)
+    if (samples := samples_of(problem)) is not None:
+        rule.examine(samples)
     if rule.is_random and isinstance(problem, TabularMDP):
         raise InputError(
             "The policy draws random numbers of its own, so it has no exact value on a table. "
@@ -150,7 +162,8 @@ def _check_layout(own: Layout, wanted: Layout) -> None:
     if not (own.of_gymnasium and wanted.of_gymnasium):
         return
     parts = [[field._replace(dtype="") for field in each.fields] for each in (own, wanted)]
-    if parts[0] != parts[1] or own.first_action != wanted.first_action:
+    slots = [[slot[:2] + slot.low * slot.listed for slot in x.slots] for x in (own, wanted)]
+    if parts[0] != parts[1] or slots[0] != slots[1]:
         raise InputError("The policy was made for an environment with other spaces.")
 
 

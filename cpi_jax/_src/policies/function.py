@@ -1,5 +1,6 @@
 """Policies given by a rule: the uniform policy, and a user's function."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -7,120 +8,103 @@ import jax
 import jax.numpy as jnp
 
 from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.base.freeze import Frozen, freeze, source_of
+from cpi_jax._src.base.freeze import Code, Frozen, freeze, source_of
 from cpi_jax._src.base.noise import Noise
-from cpi_jax._src.base.pytree import f32, static
-from cpi_jax._src.policies.draws import draw_from
-from cpi_jax._src.policies.policy import NO_LIST, Policy, Sampler, as_distribution
+from cpi_jax._src.base.pytree import static
+from cpi_jax._src.base.reach import Snapshot
+from cpi_jax._src.policies.policy import InSpace, Policy, Sampler, time_in
 from cpi_jax._src.policies.python_rule import PythonRule
-from cpi_jax._src.world.actions import Box
-from cpi_jax._src.world.checks import describe
+from cpi_jax._src.runtime.rules import reset_of, takes_step
 from cpi_jax._src.world.mdp import View
+from cpi_jax._src.world.spaces.product import space_of
+from cpi_jax._src.world.spaces.space import Space
 
 
-class UniformPolicy(Policy):
+class UniformPolicy(InSpace):
     """Every allowed action with equal probability."""
 
-    num_actions: int = static()
-    box: Box | None = static(default=None)
-
-    @property
-    def action_count(self) -> int:
-        return self.num_actions
-
-    @property
-    def action_box(self) -> Box | None:
-        return self.box
-
-    def distribution(self, view: View) -> jax.Array:
-        if self.box:
-            raise InputError(NO_LIST)
-        return f32(view.mask) / f32(view.mask.sum())
+    space: Space = static()
 
     def profile(self, view: View) -> jax.Array:
-        return jnp.zeros(self.box.size, jnp.float32) if self.box else self.distribution(view)
+        return self.space.uniform_profile(view.mask)
 
     def sampler(self) -> Sampler:
-        if (box := self.box) is None:
-            return super().sampler()
-        return jax.vmap(lambda noise, view: box.action_at(noise.spread(box.size)))
+        return jax.vmap(lambda noise, view: self.space.uniform(noise, view.mask))
 
 
-class FunctionPolicy(Policy):
-    """A function that returns an integer action, or a probability for each action.
+class FunctionPolicy(InSpace):
+    """A function that returns an action, or for one integer the probability of each.
 
     It is called as `function(observation)`, or as `function(params, observation)` if there are
     `params`. Those are traced, so that a chooser can return new ones in every round. Without
-    `params` it may be any Python. With a `box`, it returns a continuous action.
+    `params` it may be any Python. `num_actions` is as for a `Problem`, and `box` its `action_range`.
     """
 
     function: Callable[..., Any] = static()
-    num_actions: int = static()
+    space: Space = static()
     params: Any = None
-    box: Box | None = static(default=None, kw_only=True)
 
-    def __post_init__(self) -> None:
-        vars(self)["box"] = self.box and Box.of(self.box)
-
-    @property
-    def action_count(self) -> int:
-        return self.num_actions
+    def __init__(
+        self, function: Callable[..., Any], num_actions: Any, params: Any = None, *, box: Any = None
+    ) -> None:
+        vars(self).update(function=function, space=space_of(num_actions, box), params=params)
 
     @property
-    def action_box(self) -> Box | None:
-        return self.box
-
-    def distribution(self, view: View) -> jax.Array:
-        if self.box:
-            raise InputError(NO_LIST)
-        return self._answer(view)
+    def sees_step(self) -> bool:
+        return self.params is None and takes_step(source_of(self.function))
 
     def profile(self, view: View) -> jax.Array:
-        return self.box.scaled(self._answer(view)) if self.box else self._answer(view)
+        return self.space.answer_profile(self._answer(view), view.mask)
 
     def sampler(self) -> Sampler:
-        def draw(noise: Noise, view: View) -> jax.Array:
-            answer = self._answer(view, noise.action)
-            return answer if self.box else draw_from(answer, noise.action)
+        def draw(noise: Noise, views: View) -> jax.Array:
+            if not isinstance(self.function, PythonRule):
+                answers = jax.vmap(self._answer)(views)
+            elif views.episode is not None:
+                answers = self.function.in_turn(views)
+            else:  # A new word keeps XLA from reusing a random rule's last draw.
+                answers = jax.vmap(self.function)(views._replace(episode=noise.action))
+            return jax.vmap(self.space.answer_action)(answers, noise, views.mask)
 
-        return jax.vmap(draw)
+        return draw
 
     def frozen(self, view: View) -> Policy:
-        """It is traced if it can be. On an environment, it must get what the spaces hold."""
+        """It is traced if it can be. On an environment, it must get what that gives."""
         if self.params is not None:
             function = freeze("the policy", self.function, self.params, view.observation)
             return self._replace(function=function)
-        if isinstance(self.function, PythonRule) and self.function.suits(view):
-            return self
-        source = source_of(self.function)
-        if view.original is None and not hasattr(source, "predict"):
-            try:
-                return self._replace(function=freeze("the policy", self.function, view.observation))
-            except InputError:
-                if not callable(source) or isinstance(self.function, Frozen):
-                    raise
-        return self._replace(function=PythonRule(source, self.num_actions, self.box, view))
-
-    def _answer(self, view: View, word: jax.Array | None = None) -> jax.Array:
-        """Probabilities, or a continuous action; NaN if they are not allowed."""
         if isinstance(self.function, PythonRule):
-            answer = self.function(view, word)
-        else:
-            arguments = () if self.params is None else (jax.tree.map(jnp.asarray, self.params),)
-            answer = jnp.asarray(self.function(*arguments, view.observation))
-        if self.box:
-            if answer.size != self.box.size:
-                raise InputError(
-                    f"A policy must return an action of shape {self.box.shape}, not "
-                    f"{describe(answer)}."
-                )
-            answer = f32(answer).reshape(self.box.shape)
-            return jnp.where(self.box.holds(answer), answer, jnp.nan)
-        if answer.shape == () and answer.dtype.kind in "iub":
-            answer = jnp.arange(self.num_actions) == answer
-        elif answer.shape != (self.num_actions,):
-            raise InputError(
-                f"A policy must return an integer action or {self.num_actions} probabilities, "
-                f"not {describe(answer)}. For an action, add `.astype(int)`."
-            )
-        return as_distribution(f32(answer), view)
+            return self
+        function = self._traced(view) or PythonRule(source_of(self.function), self.space)
+        return self._replace(function=function)
+
+    def _traced(self, view: View) -> Code | None:
+        source = source_of(self.function)
+        if view.encoded or hasattr(source, "predict") or reset_of(source):
+            return None
+        arguments = [view.observation]
+        if self.sees_step:
+            second = list(inspect.signature(source).parameters.values())[1]
+            if view.time is None or (second.name, second.kind) != (
+                "step",
+                second.POSITIONAL_OR_KEYWORD,
+            ):
+                return None
+            arguments.append(view.time)
+        if isinstance(self.function, Frozen):
+            return freeze("the policy", self.function, *arguments)
+        memory = Snapshot(source)
+        try:
+            traced: Code | None = freeze("the policy", source, *arguments)
+        except InputError:
+            if not callable(source):
+                raise
+            traced = None
+        return None if memory.restore() else traced
+
+    def _answer(self, view: View) -> jax.Array:
+        if isinstance(self.function, PythonRule):
+            return self.function(view)
+        before = () if self.params is None else (jax.tree.map(jnp.asarray, self.params),)
+        after = (time_in(view),) if self.sees_step else ()
+        return jnp.asarray(self.function(*before, view.observation, *after))

@@ -11,16 +11,16 @@ from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.freeze import calls_host
 from cpi_jax._src.base.noise import COMPONENT, Noise
 from cpi_jax._src.base.pytree import f32, i32, is_traced, select, take
-from cpi_jax._src.policies.draws import row_sampler
 from cpi_jax._src.policies.function import UniformPolicy
-from cpi_jax._src.policies.policy import NO_LIST, Improvable, Policy, Sampler, component
-from cpi_jax._src.world.actions import Box
+from cpi_jax._src.policies.policy import Improvable, InSpace, Policy, Sampler, component
 from cpi_jax._src.world.mdp import View
+from cpi_jax._src.world.spaces.draws import row_sampler
+from cpi_jax._src.world.spaces.space import Space
 
 MAX_DEPTH = 200  # Each level of nesting needs a noise slot of its own.
 
 
-class Mixture(Improvable):
+class Mixture(InSpace, Improvable):
     """At every step, draws one of its members by `weights` and acts as that member would.
 
     Attributes:
@@ -44,12 +44,16 @@ class Mixture(Improvable):
         return Mixture(first, empty, f32(jnp.arange(1 + capacity) == 0), i32(0))
 
     @property
-    def action_count(self) -> int:
-        return self.first.action_count
+    def space(self) -> Space:  # type: ignore[override]
+        return self.first.space
 
     @property
-    def action_box(self) -> Box | None:
-        return self.first.action_box
+    def sees_step(self) -> bool:
+        return self.first.sees_step or self.own_horizon is not None
+
+    @property
+    def own_memory(self) -> int:
+        return max(self.first.own_memory, self.components.own_memory)
 
     @property
     def own_horizon(self) -> int | None:
@@ -64,11 +68,6 @@ class Mixture(Improvable):
     def capacity(self) -> int:
         return self.weights.shape[-1] - 1
 
-    def distribution(self, view: View) -> jax.Array:
-        if self.action_box:
-            raise InputError(NO_LIST)
-        return self.profile(view)
-
     def profile(self, view: View) -> jax.Array:
         weights = jnp.asarray(self.weights)[:, None]
         return jnp.where(weights > 0, weights * self._member_profiles(view), 0).sum(0)
@@ -78,14 +77,14 @@ class Mixture(Improvable):
 
         Members are drawn by inversion, so on shared noise a small step changes few of the draws.
         """
-        sampler, box = self.first.sampler(), self.action_box
+        sampler, like = self.first.sampler(), self.space.like
         draw, slot = row_sampler(f32(self.weights)[None]), COMPONENT + _depth(self)
 
         def draw_member(noise: Noise) -> jax.Array:
             return draw(jnp.zeros_like(noise.time), noise.word(slot))
 
         def first(noise: Noise, view: View, member: jax.Array) -> jax.Array:
-            if not calls_host(self.first):
+            if view.episode is not None or not calls_host(self.first):  # It may remember.
                 return sampler(noise, view)
             live = (member == 0) & (view.live is None or view.live)
             return sampler(noise, view._replace(live=live))
@@ -95,7 +94,7 @@ class Mixture(Improvable):
             member = jax.lax.cond(
                 alone, lambda noise: jnp.ones_like(noise.time), draw_member, noise
             )
-            blank = jnp.zeros((len(member), *box.shape), jnp.float32) if box else member
+            blank = jnp.zeros((len(member), *like.shape), like.dtype)
             used = self.weights[0] > 0
             actions = jax.lax.cond(used, lambda: first(noise, view, member), lambda: blank)
 
@@ -116,7 +115,7 @@ class Mixture(Improvable):
 
     def pruned(self) -> "Mixture":
         unused = not is_traced(self.weights) and np.asarray(self.weights)[..., 0].max() == 0
-        idle = UniformPolicy(self.action_count, self.action_box)
+        idle = UniformPolicy(self.space)
         return self._replace(first=idle if unused else self.first.pruned())
 
     def frozen(self, view: View) -> "Mixture":

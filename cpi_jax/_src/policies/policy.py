@@ -1,6 +1,7 @@
 """What a policy is."""
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -8,21 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cpi_jax._src.base.control import xp
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.freeze import Frozen, freeze, frozen_in
 from cpi_jax._src.base.noise import Noise, scramble
 from cpi_jax._src.base.purity import is_users
 from cpi_jax._src.base.pytree import Pytree, f32, is_traced, static, take, without_key_type
 from cpi_jax._src.policies.acting import answer
-from cpi_jax._src.policies.draws import draw_from
-from cpi_jax._src.world.actions import Box
-from cpi_jax._src.world.build import SUM_TOLERANCE
-from cpi_jax._src.world.layout import Layout
+from cpi_jax._src.runtime.layout import Layout
 from cpi_jax._src.world.mdp import View
+from cpi_jax._src.world.spaces.discrete import Discrete
+from cpi_jax._src.world.spaces.draws import draw_from
+from cpi_jax._src.world.spaces.space import Space
 
 Sampler = Callable[[Noise, View], jax.Array]
-NO_LIST = "Continuous actions cannot be listed with their probabilities. Draw one with `act`."
 
 
 class Policy(Pytree, abc.ABC):
@@ -44,14 +43,16 @@ class Policy(Pytree, abc.ABC):
         Returns:
             `[actions]`, in float32.
         """
-        if self.action_box:
-            raise InputError(NO_LIST)
+        _require_list(self.space)
+        if plan := self._plan_on_host():
+            return jnp.float32(plan.profile(plan.see(observation, step, mask))[0])
         return answer(self, _weigh, None, observation, mask, step)
 
     def act(self, key: jax.Array, observation: Any, mask: Any = None, *, step: Any = None) -> Any:
         """An action for one observation. Use a new key at every step.
 
-        For a Gymnasium environment, both are what its spaces hold.
+        For a Gymnasium environment, both are what its spaces hold. A result's `agent()` is
+        simpler, and is needed if the policy remembers.
 
         Args:
             key: one JAX key.
@@ -60,30 +61,41 @@ class Policy(Pytree, abc.ABC):
             step: counted from 0, for a policy that was made for a horizon.
 
         Returns:
-            An integer, or for continuous actions a float32 vector.
+            An integer, or a vector of integers or of float32.
         """
         if isinstance(key, int):
             raise InputError(f"act takes a JAX key first, such as jax.random.key({key}).")
+        if plan := self._plan_on_host():
+            rng = np.random.default_rng(np.asarray(without_key_type(key)))
+            return plan.act(plan.see(observation, step, mask), rng)
         action, layout = answer(self, _draw, key, observation, mask, step), self._layout
         if layout is None or not layout.of_gymnasium:
             return action
-        if is_traced(action):
-            return action + layout.first_action if layout.first_action else action
-        return layout.actions(np.asarray(action))[()]
+        if not is_traced(action):
+            return layout.actions(np.asarray(action).reshape(1, -1))[0]
+        return layout.traced_action(action.ravel())
 
     @property
     @abc.abstractmethod
     def action_count(self) -> int: ...
 
-    @property
-    def action_box(self) -> Box | None:
-        """Where its actions lie, if they are continuous. `action_count` is then 0."""
-        return None
+    @functools.cached_property
+    def space(self) -> Space:
+        return Discrete(self.action_count)
 
     @property
     def own_horizon(self) -> int | None:
         """The steps that it was made for, if its actions depend on the step."""
         return None
+
+    @property
+    def sees_step(self) -> bool:
+        return self.own_horizon is not None
+
+    @property
+    def own_memory(self) -> int:
+        """The earlier steps that its networks see."""
+        return 0
 
     @property
     def is_batch(self) -> bool:
@@ -95,7 +107,7 @@ class Policy(Pytree, abc.ABC):
         """The float32 action probabilities in one view; NaN if the policy is broken there."""
 
     def profile(self, view: View) -> jax.Array:
-        """What it does in one view: its distribution, or its mean action in the box's units."""
+        """What it does in one view: its distribution, or another space's profile."""
         return self.distribution(view)
 
     def sampler(self) -> Sampler:
@@ -116,6 +128,25 @@ class Policy(Pytree, abc.ABC):
             return self
         return _Foreign(self, freeze("the policy", type(self).distribution, self, view))
 
+    def _plan_on_host(self) -> Any:
+        """If it uses a rule that must get an environment's own observations."""
+        from cpi_jax._src.policies.plans import plan_of, uses_rule  # They know every kind.
+
+        layout = self._layout
+        return plan_of(self, layout) if layout and layout.of_gymnasium and uses_rule(self) else None
+
+
+class InSpace(Policy, abc.ABC):
+    """A policy for any kind of action. It has a `space`, and gives a `profile`."""
+
+    @property
+    def action_count(self) -> int:
+        return self.space.count
+
+    def distribution(self, view: View) -> jax.Array:
+        _require_list(self.space)
+        return self.profile(view)
+
 
 class _Foreign(Policy):
     """A user's own subclass of `Policy`, frozen whole."""
@@ -128,7 +159,8 @@ class _Foreign(Policy):
         return self.policy.action_count
 
     def distribution(self, view: View) -> jax.Array:
-        return as_distribution(f32(self.function(self.policy, view._replace(live=None))), view)
+        answer = self.function(self.policy, view._replace(live=None, episode=None))
+        return self.space.answer_profile(f32(answer), view.mask)
 
 
 class Improvable(Policy, abc.ABC):
@@ -152,10 +184,10 @@ def _weigh(policy: Policy, key: None, view: View) -> tuple[jax.Array, jax.Array]
 
 
 def _draw(policy: Policy, key: jax.Array, view: View) -> tuple[jax.Array, jax.Array]:
-    if box := policy.action_box:
+    if not policy.space.count:
         views = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], view)
         action = policy.sampler()(Noise.of(key, jnp.arange(1)), views)[0]
-        return action, ~box.holds(action)
+        return action, ~policy.space.holds(action, view.mask)
     probabilities, broken = _weigh(policy, None, view)
     return draw_from(probabilities, jax.random.bits(key, dtype=jnp.uint32)), broken
 
@@ -163,32 +195,23 @@ def _draw(policy: Policy, key: jax.Array, view: View) -> tuple[jax.Array, jax.Ar
 def time_in(view: View) -> jax.Array:
     if view.time is None:
         raise InputError(
-            "This policy was made for a horizon, and depends on the step. Give the problem that "
-            "horizon, or give `act` the step."
+            "This policy depends on the step. Give the problem the horizon that it was made for, "
+            "or give `act` the step."
         )
     return view.time
-
-
-def as_distribution(answer: jax.Array, view: View) -> jax.Array:
-    """A user's probabilities, normalised; NaN unless they are on allowed actions and sum to 1."""
-    valid = jnp.where(view.mask, answer >= 0, answer == 0).all()
-    valid &= abs(answer.sum() - 1) <= SUM_TOLERANCE
-    return jnp.where(valid, answer / answer.sum(), jnp.nan)
-
-
-def likeliest(probabilities: jax.Array) -> jax.Array:
-    """All of the probability on the likeliest action. NaN stays NaN."""
-    actions = probabilities.shape[-1]
-    return (xp.arange(actions) == probabilities.argmax(-1)[..., None]) + 0 * probabilities
 
 
 def checked_rows(policy: Policy, views: View) -> jax.Array:
     """The `profile` in each view, or NaN where it is not all on allowed actions."""
     rows = jax.vmap(policy.profile)(views)
-    if policy.action_box:
-        return rows
-    sound = jnp.where(views.mask, rows >= 0, rows == 0).all(1, keepdims=True)
-    return jnp.where(sound, rows, jnp.nan)
+    return jnp.where(jax.vmap(policy.space.is_sound)(rows, views.mask)[:, None], rows, jnp.nan)
+
+
+def _require_list(space: Space) -> None:
+    if not space.count:
+        raise InputError(
+            f"These {space} cannot be listed with their probabilities. Draw one with `act`."
+        )
 
 
 def fingerprint(policy: Policy) -> jax.Array:

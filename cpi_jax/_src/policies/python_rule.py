@@ -1,8 +1,7 @@
-"""A policy that JAX cannot trace. It is called on the host, for a batch of lanes at a time."""
+"""A rule that JAX cannot trace, or that remembers. It is called on the host."""
 
-import functools
+import contextlib
 import hashlib
-import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -12,129 +11,171 @@ import numpy as np
 
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.freeze import Code
+from cpi_jax._src.base.kernels import on_host
 from cpi_jax._src.base.purity import watching_entropy, watching_generators
-from cpi_jax._src.world.actions import Box
-from cpi_jax._src.world.faults import remember
-from cpi_jax._src.world.mdp import Original, View
+from cpi_jax._src.base.pytree import i32
+from cpi_jax._src.base.reach import Snapshot
+from cpi_jax._src.runtime.layout import Layout, numbers_in
+from cpi_jax._src.runtime.rules import Rule
+from cpi_jax._src.world.faults import Fault, remember
+from cpi_jax._src.world.host.replay import REMEMBERS
+from cpi_jax._src.world.mdp import Sample, View
+from cpi_jax._src.world.spaces.space import Space
 
-REMEMBERS = (
-    "The policy gave two answers for one observation, without drawing random numbers, so it seems "
-    "to remember earlier calls. It is called for many episodes in turn, which would mix their "
-    "memories. Put what it must remember into the observation."
+EXAMINED = 256  # Observations.
+OUT_OF_TURN = (
+    "The rule remembers earlier steps, so it can act only in whole episodes. This asks for its "
+    "action in states out of their order, as a table does, and any chooser that is not a learner. "
+    "Use the default method, on a simulator or an environment."
 )
 
 
 class PythonRule(Code):
-    """A function of one observation, or a model with a `predict` like Stable-Baselines3's.
+    """In an episode it is called for one lane, step after step. Otherwise it must not remember.
 
-    Its `digest` is of its answers in some views, and is empty until it has been examined.
+    Its `digest` is of its answers in some episodes, and is empty until it has been examined.
     """
 
     on_host: ClassVar[bool] = True
 
-    def __init__(self, source: Any, num_actions: int, box: Box | None, view: View) -> None:
+    def __init__(self, source: Any, space: Space) -> None:
         self.source, self.digest, self.is_random = source, b"", False
-        self._actions, self._box = num_actions, box
-        self._layout = view.original and view.original.layout
-
-    def suits(self, view: View) -> bool:
-        return self._layout == (view.original and view.original.layout)
-
-    def __call__(self, view: View, word: jax.Array | None = None) -> jax.Array:
-        """Its answer in one view. A new `word` keeps XLA from reusing a random rule's last draw."""
-        if not self.suits(view):
-            raise InputError("This policy runs your rule in Python, so call it outside `jit`.")
-        shape = jax.ShapeDtypeStruct((self._width,), jnp.float32)
-        live = jnp.array(True) if view.live is None else view.live
-        given = view.original or view.observation, view.mask, live, word
-        return jax.pure_callback(self._callback, shape, *given, vmap_method="broadcast_all")
+        self.rule, self._space, self._layout = Rule(source), space, Layout((), space.slots)
+        self._open = contextlib.ExitStack()
+        self._first_episode: list[tuple[Any, Any, Any, np.ndarray]] = []
+        self._episodes, self._failed = 0, False
 
     def __hash__(self) -> int:
         return hash(self.digest)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, PythonRule) and vars(self) == vars(other)
+        return isinstance(other, PythonRule) and self._identity() == other._identity()
 
-    def examine(self, views: View) -> None:
-        """Ask twice, in two orders. It need only have an answer in the first view, a start."""
-        seen, rows = views.original or views.observation, range(len(views.mask))
+    def __call__(self, view: View) -> jax.Array:
+        """Its answer in one view, out of turn. On an environment only a `Plan` can ask it."""
+        shape = jax.ShapeDtypeStruct(self._shape, jnp.float32)
+        if view.encoded is not None:
+            return jnp.full(shape.shape, jnp.nan, shape.dtype)
+        live = jnp.array(True) if view.live is None else view.live
+        given = view.observation, view.mask, view.time, live, view.episode
+        return jax.pure_callback(self._out_of_turn, shape, *given, vmap_method="broadcast_all")
 
-        def answer(row: int) -> bytes:
-            try:
-                return self._answers(seen, views.mask, np.array([row])).round(4).tobytes()
-            except Exception:
-                if row == 0:
-                    raise
-                return b""
+    def in_turn(self, views: View) -> jax.Array:
+        """Its answer for a batch of one lane, between `open` and `close`."""
+        leaves, structure = jax.tree.flatten(
+            (views.observation, views.mask, views.episode, views.live)
+        )
 
-        answer(0)  # This gets lazy imports out of the way.
-        with watching_generators(self.source) as moved, watching_entropy() as seeded:
-            forwards = list(map(answer, rows))
+        def answer(found: np.ndarray, *arrays: np.ndarray) -> None:
+            seen, mask, (step, seed), live = structure.unflatten([x.copy()[0] for x in arrays])
+            found[:] = np.nan
+            if live and not self._failed:
+                with self._guarded():
+                    found[0] = self._next_answer(seen, mask, int(step), int(seed))
+
+        return on_host(answer, jax.ShapeDtypeStruct((1, *self._shape), jnp.float32), *leaves)
+
+    def open(self, passing: jax.Array) -> jax.Array:
+        """Before some episodes, which must depend on the integer that is returned."""
+
+        def opening() -> None:
+            self._open.close()
+            self._first_episode, self._episodes, self._failed = [], 0, False
+            self._open.enter_context(self.rule.borrowed())
+
+        return passing + self._after(passing, opening)
+
+    def close(self, after: jax.Array) -> jax.Array:
+        """After them, which `after` must depend on. The first is played again; gives any faults."""
+
+        def closing() -> None:
+            with self._open:
+                for seen, mask, turn, answer in self._first_episode * self.rule.is_repeatable:
+                    self._episodes = 2
+                    if not np.allclose(self._next_answer(seen, mask, *turn), answer, 1e-6, 0):
+                        raise InputError(REMEMBERS)
+
+        return self._after(after, closing) * Fault.HOST.value
+
+    def examine(self, samples: list[Sample]) -> None:
+        """Ask about some episodes, twice. It need have an answer only at the start of the first."""
+        rule, episodes = self.rule, self.rule.answerable([x.views for x in samples], EXAMINED)
+        with rule.borrowed():
+            with watching_entropy() as seeded:
+                first = rule.answers(episodes)
+            rule.is_repeatable = not seeded
+            rule.answers(episodes[::-1])
+            if not seeded and rule.answers(episodes) != first:
+                rule.keeps_logs = False  # What it adds to is its memory.
+                rule.put_back()
+                if rule.answers(episodes[::-1])[::-1] != rule.answers(episodes):
+                    raise InputError(REMEMBERS)
+            rule.begin(0)
+            with watching_generators(self.source) as moved:
+                for step, (seen, mask) in enumerate(episodes[0]):
+                    rule(seen, step, mask)
         self.is_random = bool(moved or seeded)
-        if not self.is_random and forwards != list(map(answer, rows[::-1]))[::-1]:
-            raise InputError(REMEMBERS)
-        self.digest = hashlib.sha256(b"" if self.is_random else b"".join(forwards)).digest()
+        self.digest = hashlib.sha256(b"" if seeded else repr(first).encode()).digest()
 
     @property
-    def _width(self) -> int:
-        return self._box.size if self._box else self._actions
+    def _shape(self) -> tuple[int, ...]:
+        return (self._space.count,) if self._space.count else self._space.like.shape
 
-    def _callback(self, seen: Any, mask: Any, live: Any, word: Any) -> np.ndarray:
-        live = np.asarray(live)
-        found, rows = np.zeros((live.size, self._width), np.float32), np.flatnonzero(live)
-        try:
-            seen, mask = jax.tree.map(
-                lambda leaf: np.reshape(np.asarray(leaf), (live.size, *leaf.shape[live.ndim :])),
-                (seen, mask),
+    def _identity(self) -> tuple[Any, ...]:
+        return id(self.source), self._space, self.digest
+
+    def _next_answer(self, seen: Any, mask: Any, step: int, seed: int) -> np.ndarray:
+        if step == 0:
+            self._episodes += 1
+            self.rule.begin(seed)
+        kept = jax.tree.map(np.copy, seen) if self._episodes == 1 else None
+        answer = self._as_row(self.rule(seen, step, mask))
+        if self._episodes == 1:
+            self._first_episode.append(
+                (jax.tree.map(lambda x: x[()], kept), mask, (step, seed), answer)
             )
-            found[rows] = self._answers(seen, mask, rows) if len(rows) else 0
-        except BaseException as error:  # Through XLA it would lose its type and its traceback.
-            found[:] = np.nan
-            remember(error)
-        return found.reshape(*live.shape, self._width)
+        return answer
 
-    def _answers(self, seen: Any, masks: Any, rows: np.ndarray) -> np.ndarray:
-        build: Callable[[Any], Any]
-        if isinstance(seen, Original):
-            records = np.asarray(seen.words)[rows].view(seen.layout.record)[:, 0]
-            arrays, build = [*map(np.array, seen.layout.columns(records))], seen.layout.nested
-        else:
-            leaves, structure = jax.tree.flatten(seen)
-            arrays = [leaf[rows] for leaf in leaves]
-            build = functools.partial(jax.tree.unflatten, structure)
-        if hasattr(self.source, "predict"):
-            answers = _predicted(self.source, build(arrays), masks[rows])
-        else:
-            answers = [self.source(build(one)) for one in zip(*arrays, strict=True)]
-        return np.array([self._as_row(answer) for answer in answers], np.float32)
+    def _out_of_turn(self, seen: Any, mask: Any, time: Any, live: Any, noise: Any) -> np.ndarray:
+        live, self._failed = np.asarray(live), False
+        found, rows = np.zeros((live.size, *self._shape), np.float32), np.flatnonzero(live)
+        leaves, structure = jax.tree.flatten((seen, mask, time))
+        leaves = [np.array(x).reshape(live.size, *x.shape[live.ndim :]) for x in leaves]
+        with self._guarded():
+            memory = Snapshot(self.source) if live.size > 1 and not self.rule.is_model else None
+            for row in rows:
+                observation, allowed, step = structure.unflatten([leaf[row] for leaf in leaves])
+                found[row] = self._as_row(self.rule(observation, step, allowed))
+                if memory and row == rows[0] and memory.restore(self.rule.keeps_logs):
+                    raise InputError(OUT_OF_TURN)
+            if memory and memory.restore(self.rule.keeps_logs):
+                raise InputError(OUT_OF_TURN)
+        return np.where(self._failed, np.float32("nan"), found).reshape(*live.shape, *self._shape)
 
     def _as_row(self, answer: Any) -> np.ndarray:
-        found = np.asarray(answer)
-        if found.dtype.kind in "biuf":
-            if self._box and found.size == self._width:
-                return found.ravel()
-            if not self._box and found.shape == (self._width,):
-                return found
-            if not self._box and found.size == 1:
-                first = self._layout.first_action if self._layout else 0
-                return np.arange(first, first + self._width) == found.ravel()
-        wanted = f"an action of shape {self._box.shape}" if self._box else "an integer action"
-        others = "" if self._box else f" or {self._width} probabilities"
-        raise InputError(f"A policy must return {wanted}{others}, not {answer!r}.")
-
-
-def _predicted(model: Any, observations: Any, masks: np.ndarray) -> Any:
-    """By its likeliest actions: a DQN would otherwise explore in all lanes at once."""
-    options = inspect.signature(model.predict).parameters
-    if "deterministic" not in options:
-        raise InputError(
-            f"{type(model).__name__}.predict is not like Stable-Baselines3's. Give a function from "
-            "one observation to an action."
+        if not self._space.count:
+            return self._layout.flat(answer).reshape(self._shape)
+        if type(answer) is not int and np.size(answer) == self._space.count > 1:
+            return numbers_in(answer)
+        return np.arange(self._space.count) == (
+            answer if type(answer) is int else self._layout.flat(answer)
         )
-    if normaliser := getattr(model, "get_vec_normalize_env", lambda: None)():
-        observations = normaliser.normalize_obs(observations)
-    more = {"action_masks": masks} if "action_masks" in options else {}
-    actions, memory = model.predict(observations, deterministic=True, **more)
-    if memory is not None:
-        raise InputError("A recurrent model remembers earlier steps, and our policies may not.")
-    return actions
+
+    def _after(self, passing: jax.Array, action: Callable[[], None]) -> jax.Array:
+        """1 if `action()` failed, or an earlier call did, and otherwise 0."""
+
+        def acting(found: np.ndarray, _: np.ndarray) -> None:
+            with self._guarded():
+                action()
+            found[...] = self._failed
+
+        return on_host(acting, jax.ShapeDtypeStruct((), jnp.int32), i32(passing))
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Any:
+        try:
+            yield
+        except BaseException as error:  # Through XLA it would lose its type and its traceback.
+            if not self._failed:
+                remember(error)
+            self._failed = True

@@ -10,11 +10,11 @@ from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.kernels import gather
 from cpi_jax._src.base.noise import Noise
 from cpi_jax._src.base.pytree import f32, i32, numpy_for, static
-from cpi_jax._src.policies.draws import row_sampler
-from cpi_jax._src.policies.policy import Improvable, Policy, Sampler, likeliest, time_in
-from cpi_jax._src.world.build import SUM_TOLERANCE
+from cpi_jax._src.policies.policy import Improvable, Policy, Sampler, time_in
 from cpi_jax._src.world.checks import describe
-from cpi_jax._src.world.mdp import MDP, NO_ACTION, View
+from cpi_jax._src.world.mdp import MDP, View
+from cpi_jax._src.world.spaces.discrete import SUM_TOLERANCE, likeliest
+from cpi_jax._src.world.spaces.draws import NO_ACTION, row_sampler
 from cpi_jax._src.world.table import TabularMDP
 
 FEW_STATES = 1024
@@ -110,16 +110,16 @@ def tabulate(table: TabularMDP, policy: Policy) -> jax.Array:
         rows = jax.vmap(lambda view: policy.distribution(view._replace(time=time)))
         return jnp.where(jnp.asarray(table.idle)[:, None], table.mask, rows(views))
 
-    if policy.own_horizon is None or table.horizon is None:
-        return at(None if table.horizon is None else i32(0))
-    return jax.lax.map(at, jnp.arange(table.horizon, dtype=jnp.int32))
+    if not policy.sees_step or table.season is None:
+        return at(None if table.season is None else i32(0))
+    return jax.lax.map(at, jnp.arange(table.season, dtype=jnp.int32))
 
 
 def for_sampling(problem: MDP, policy: Policy) -> Any:
     """`policy`, with its networks and functions evaluated ahead if the states are few."""
     if not isinstance(problem, TabularMDP):
         return policy
-    if problem.num_states * (policy.own_horizon or 1) > FEW_STATES:
+    if problem.num_states * ((problem.season or 1) if policy.sees_step else 1) > FEW_STATES:
         return policy
     return policy if isinstance(policy, TablePolicy) else _Unvetted(tabulate(problem, policy))
 

@@ -11,6 +11,7 @@ from cpi_jax._src.base.errors import InputError, check_number
 from cpi_jax._src.world.alias import build_alias, build_single_alias, padded_widths
 from cpi_jax._src.world.graphs import reaching
 from cpi_jax._src.world.simulator import MAX_MAGNITUDE
+from cpi_jax._src.world.spaces.discrete import SUM_TOLERANCE
 from cpi_jax._src.world.table import (
     NEGLIGIBLE,
     Label,
@@ -22,7 +23,6 @@ from cpi_jax._src.world.table import (
 
 MAX_OUTCOMES = 60_000_000  # Even with padding, an alias table's offsets must fit 27 bits.
 MAX_PAIRS = 100_000_000
-SUM_TOLERANCE = 1e-3  # Room for probabilities typed with four digits.
 FLOAT32_ROUNDING = 1e-6
 
 

@@ -10,13 +10,13 @@ import numpy as np
 
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.freeze import Frozen, Impure, Untraceable, freeze, trace
-from cpi_jax._src.base.noise import Noise, freeze_keyed, uniform
+from cpi_jax._src.base.noise import Noise, freeze_keyed
 from cpi_jax._src.base.pytree import Scalar, f32, i32, is_key, is_traced, select, take
-from cpi_jax._src.world.actions import Box
-from cpi_jax._src.world.mdp import MDP, View
+from cpi_jax._src.world.mdp import MDP, Sample
 from cpi_jax._src.world.precision import check_precision
+from cpi_jax._src.world.spaces.space import Space
 
-PROBE_EPISODES, PROBE_STEPS = 256, 32
+PROBE_EPISODES, SAMPLED_EPISODES, PROBE_STEPS = 256, 64, 32
 
 
 def describe(array: Any) -> str:
@@ -34,8 +34,7 @@ def frozen_functions(
     start: Callable[..., Any] | None,
     observe: Callable[..., Any] | None,
     action_mask: Callable[..., Any] | None,
-    num_actions: int,
-    box: Box | None,
+    space: Space,
 ) -> dict[str, Frozen]:
     """Those that are given, by name, with their shapes and dtypes checked. Nothing is run."""
     with _pointing_to_environments():
@@ -47,9 +46,8 @@ def frozen_functions(
         frozen["start"] = freeze_keyed("start", start)
         _check_same_state("start", frozen["start"].gives, state)
 
-    action = jax.ShapeDtypeStruct(*((box.shape, jnp.float32) if box else ((), jnp.int32)))
     with _pointing_to_environments():
-        frozen["step"] = freeze_keyed("step", step, state, action)
+        frozen["step"] = freeze_keyed("step", step, state, space.like)
     result = frozen["step"].gives
     if not isinstance(result, tuple | list) or len(result) != 3:
         found = f"{len(result)} values" if isinstance(result, tuple | list) else "one value"
@@ -66,12 +64,17 @@ def frozen_functions(
         frozen["observe"] = freeze("observe", observe, state)
     if action_mask is not None:
         frozen["action_mask"] = freeze("action_mask", action_mask, state)
-        mask = trace("action_mask", jnp.asarray, frozen["action_mask"].gives)
-        if describe(mask) != f"bool[{num_actions}]":
+        mask = trace("action_mask", flat_mask, frozen["action_mask"].gives)
+        if describe(mask) != f"bool[{space.mask_size}]":
             raise InputError(
-                f"`action_mask` must return bool[{num_actions}], not {describe(mask)}."
+                f"`action_mask` must return bool[{space.mask_size}], not {describe(mask)}."
             )
     return frozen
+
+
+def flat_mask(mask: Any) -> jax.Array:
+    parts = mask if isinstance(mask, tuple | list) else [mask]
+    return jnp.concatenate([jnp.ravel(jnp.asarray(part)) for part in parts])
 
 
 def check_values(problem: MDP, reward_range: tuple[Scalar, Scalar] | None) -> None:
@@ -106,15 +109,23 @@ def check_values(problem: MDP, reward_range: tuple[Scalar, Scalar] | None) -> No
         )
 
 
-def walked_views(problem: MDP, count: int) -> View | None:
-    """Some views of a short random walk, the first of them a start; None if they are traced."""
+def samples_of(problem: MDP) -> list[Sample] | None:
+    """Some episodes under random actions, the first from a start; None if they are traced."""
+    if problem.on_host:
+        return problem.samples()  # type: ignore[attr-defined]
+    problem = problem.with_memory(0) if problem.memory else problem
     with jax.ensure_compile_time_eval():
-        live, *_, views = jax.jit(lambda: _probe(problem))()
-    if is_traced((live, views)):
+        found = jax.jit(_probe, static_argnums=1)(problem, SAMPLED_EPISODES)
+    if is_traced(found):
         return None
-    steps, episodes = np.nonzero(live)
-    picks = np.linspace(0, len(steps) - 1, count).astype(int)
-    return jax.tree.map(lambda leaf: np.asarray(leaf)[steps[picks], episodes[picks]], views)
+    live, _, _, actions, rewards, views = jax.device_get(found)
+
+    def sample(lane: int) -> Sample:
+        steps = np.flatnonzero(live[: problem.horizon, lane])
+        seen = [take((views.observation, views.mask), (step, lane)) for step in steps]
+        return Sample(seen, actions[steps, lane].reshape(len(steps), -1), rewards[steps, lane])
+
+    return list(map(sample, range(SAMPLED_EPISODES)))
 
 
 @contextlib.contextmanager
@@ -128,16 +139,14 @@ def _pointing_to_environments() -> Iterator[None]:
         ) from error.__cause__
 
 
-def _probe(problem: MDP) -> tuple[Any, ...]:
+def _probe(problem: MDP, count: int = PROBE_EPISODES) -> tuple[Any, ...]:
+    space = problem.space
+
     def episode(noise: Noise, from_start: jax.Array) -> tuple[Any, ...]:
         def step(carry: tuple[Any, jax.Array], time: jax.Array) -> Any:
             state, live = carry
             now, view = noise.after(time), problem.view(state)
-            if problem.box:
-                action, stuck = problem.box.action_at(now.spread(problem.box.size)), ~live
-            else:
-                rank, stuck = uniform(now.action) * view.mask.sum(), ~view.mask.any()
-                action = i32(jnp.argmax(jnp.cumsum(view.mask) >= rank))
+            action, stuck = space.uniform(now, view.mask), ~space.allows_any(view.mask)
             successor, reward, ended = problem.transition(now, state, action)
             leaves = jax.tree.leaves((state, view.observation))
             floats = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.inexact)]
@@ -147,8 +156,8 @@ def _probe(problem: MDP) -> tuple[Any, ...]:
         state = select(from_start, problem.draw_start(noise), problem.draw_wide(noise))
         return jax.lax.scan(step, (state, jnp.array(True)), i32(jnp.arange(PROBE_STEPS)))[1]
 
-    noise = Noise.of(jax.random.key(0), jnp.arange(PROBE_EPISODES))
-    return jax.vmap(episode, out_axes=1)(noise, jnp.arange(PROBE_EPISODES) % 4 == 0)
+    noise = Noise.of(jax.random.key(0), jnp.arange(count))
+    return jax.vmap(episode, out_axes=1)(noise, jnp.arange(count) % 4 == 0)
 
 
 def _check_keys(frozen: dict[str, Frozen]) -> None:

@@ -18,15 +18,10 @@ class Fault(enum.IntFlag):
     STEP_SIZE = 16
     MASK = 32
     HOST = 64
-    TRUNCATED = 128
 
 
 _MESSAGES = {
-    Fault.HOST: "The environment raised an exception.",
-    Fault.TRUNCATED: (
-        "The environment truncated an episode before the horizon, so its return is unknown. Give a "
-        "shorter horizon. If nothing would follow, have it return terminated=True."
-    ),
+    Fault.HOST: "The environment or the rule raised an exception.",
     Fault.STEP_SIZE: "`step_size` gave an α that is NaN or not from 0 to 1.",
     Fault.STATE: "The simulator reached a state or observation that holds NaN. Mend `step`.",
     Fault.MASK: (

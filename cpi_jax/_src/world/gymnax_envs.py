@@ -27,10 +27,10 @@ def _either_way(**limits: float) -> dict[str, tuple[float, float]]:
     return {name: (-limit, limit) for name, limit in limits.items()}
 
 
-def _pendulum_range(max_speed: float = 8.0, max_torque: float = 2.0) -> tuple[float, float]:
+def pendulum_range(max_speed: float = 8.0, max_torque: float = 2.0) -> Any:
     """It starts at a speed of up to 1, whatever its limit."""
     cost = math.pi**2 + 0.1 * max(max_speed**2, 1) + 0.001 * max_torque**2
-    return -float(np.ceil(100 * cost * (1 + 1e-6))) / 100, 0.0
+    return (-math.ceil(100 * cost * (1 + 1e-6)) / 100, 0.0) if math.isfinite(cost) else None
 
 
 CLASSIC_CONTROL = {
@@ -56,7 +56,7 @@ CLASSIC_CONTROL = {
             velocity_2=min(6.0, p.max_vel_2),
         ),
     ),
-    "Pendulum-v1": _Task(_pendulum_range(), None),
+    "Pendulum-v1": _Task(pendulum_range(), None),
 }
 
 
@@ -74,9 +74,9 @@ def from_gymnax(
     where they start; see `visited_restarts` for wider ones.
 
     Args:
-        name: an id, an environment, or the pair that `gymnax.make` returns.
-        discount, horizon: what counts. Without a discount below 1, the horizon defaults to the
-            time limit. That limit also ends every episode, except in the three above and Pendulum,
+        name: an id, an environment with any wrappers, or the pair that `gymnax.make` returns.
+        discount, horizon: what counts. Without a discount below 1, whole episodes count by
+            default. The time limit also ends every episode, except in the three above and Pendulum,
             where it does so only if you give `max_steps_in_episode`.
         reward_range: known for those four. Without one, evidence is floored.
         options: parameters to replace. With an id, others go to the environment's constructor.
@@ -86,18 +86,19 @@ def from_gymnax(
     """
     env, usual, changes = _made(name, options)
     settings, title = _replaced(env, usual, changes), getattr(env, "name", type(env).__name__)
-    task = CLASSIC_CONTROL.get(title) if type(env).__module__.startswith("gymnax.") else None
+    base = import_extra("gymnax").environments.environment.Environment
+    is_wrapped = any(getattr(type(env), n, None) is not getattr(base, n) for n in ("step", "reset"))
+    is_shipped = type(env).__module__.startswith("gymnax.") and not is_wrapped
+    task = CLASSIC_CONTROL.get(title) if is_shipped else None
     if task and reward_range is None:
         reward_range = task.reward_range
         if title == "Pendulum-v1":
-            reward_range = _pendulum_range(float(settings.max_speed), float(settings.max_torque))
-            reward_range = reward_range if math.isfinite(reward_range[0]) else None
+            reward_range = pendulum_range(float(settings.max_speed), float(settings.max_torque))
     limit = int(settings.max_steps_in_episode)
     limited = (
         task is None or TIME_LIMIT in changes or limit != env.default_params.max_steps_in_episode
     )
-    if horizon is None and discount in (None, 1):
-        horizon = limit
+    by_limit = horizon is None and discount in (None, 1)
     actions = env.action_space(settings)
     ends = None
     if not hasattr(actions, "n"):
@@ -105,11 +106,15 @@ def from_gymnax(
     box = task.box(settings) if task and task.box else {}
 
     def reset(key: jax.Array, settings: Any = settings) -> tuple[Any, Any]:
-        observation, state = env.reset_env(key, settings)
+        observation, state = (env.reset if is_wrapped else env.reset_env)(key, settings)
         return state, observation
 
     def raw_step(key: jax.Array, state: Any, action: jax.Array, settings: Any = settings) -> Any:
         action = action if ends is None else action.reshape(actions.shape)
+        if is_wrapped:  # Its own `step` applies the time limit, and resets at the end.
+            observation, inner, reward, *flags, info = env.step(key, state[0], action, settings)
+            after = inner, info.get("final_observation", observation)
+            return after, jnp.reshape(reward, ()), jnp.array(flags).any()
         observation, inner, reward, terminated, _ = env.step_env(key, state[0], action, settings)
         terminated = jnp.reshape(terminated, ()) != 0
         terminated = terminated | env.is_truncated(inner, settings) if limited else terminated
@@ -154,7 +159,8 @@ def from_gymnax(
         action_range=ends,
         reward_range=reward_range,
         discount=discount,  # type: ignore[arg-type]
-        horizon=horizon,
+        horizon=limit if by_limit else horizon,
+        time_limit=limit if by_limit else None,
     )
 
 
@@ -164,8 +170,8 @@ def _made(given: Any, options: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]
     try:
         env, usual = given if isinstance(given, tuple) else (given, None)
         env = gymnax.make(given)[0] if isinstance(given, str) else env
-        if not isinstance(env, gymnax.environments.environment.Environment):
-            raise TypeError("it is no id or environment. A wrapper's changes would be lost")
+        if not hasattr(env, "step_env"):
+            raise TypeError("it is no id, environment or wrapper")
         fields = {field.name for field in dataclasses.fields(usual or env.default_params)}
         if sizes := {option: options[option] for option in options.keys() - fields}:
             if not isinstance(given, str):
@@ -183,7 +189,11 @@ def _made(given: Any, options: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]
 def _replaced(env: Any, usual: Any, changes: dict[str, Any]) -> Any:
     """gymnax stores two products of CartPole's parameters, and never brings them up to date."""
     new = usual.replace(**changes)
-    if type(env).__name__ == "CartPole" and changes.keys() & {"masscart", "masspole", "length"}:
+    if getattr(env, "name", None) == "CartPole-v1" and changes.keys() & {
+        "masscart",
+        "masspole",
+        "length",
+    }:
         derived = {
             "total_mass": new.masscart + new.masspole,
             "polemass_length": new.masspole * new.length,

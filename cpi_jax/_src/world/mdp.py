@@ -1,6 +1,8 @@
 """What the samplers need from a problem, be it a simulator or a table."""
 
 import abc
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -9,10 +11,21 @@ import jax.numpy as jnp
 from cpi_jax._src.base.control import xp
 from cpi_jax._src.base.errors import InputError, check_choice, check_count, check_number
 from cpi_jax._src.base.noise import LENGTH, MAX_TIME, START_SHARE, Noise, happens, uniform
-from cpi_jax._src.base.pytree import Pytree, Scalar, f32, i32, is_traced, select, static, take
-from cpi_jax._src.world.actions import Box
+from cpi_jax._src.base.pytree import (
+    Pytree,
+    Scalar,
+    f32,
+    i32,
+    is_traced,
+    numpy_for,
+    select,
+    static,
+    take,
+)
+from cpi_jax._src.runtime.layout import Field, Layout
 from cpi_jax._src.world.criterion import DEFAULT_WINDOW, Criterion
-from cpi_jax._src.world.layout import Field, Layout
+from cpi_jax._src.world.spaces.discrete import Discrete
+from cpi_jax._src.world.spaces.space import Space
 
 State = Any
 
@@ -20,46 +33,55 @@ START_SHARES = {"mixed": 0.25, "uniform": 0.0, "start": 1.0}
 MAX_SAMPLED_DISCOUNT = 0.99999
 LEAST_REWARD = 1e-25  # Weighted by a discount, smaller ones would be flushed to 0.
 ROUNDING = 2.0**-22  # For each step: four roundings of a float32.
-NO_ACTION = 2**30  # What a broken policy draws. Every problem reports it as a fault.
+FEWEST_AHEAD = 50  # Steps that a learner looks ahead, under a time limit.
 AVERAGE_OR_HORIZON = (
     "An average has no horizon: it is taken over `window` steps, after `warm_up` steps. "
     "Give an average or a horizon, not both."
 )
 
 
-class Original(Pytree):
-    """An environment's observation with all of its bits, for a rule that runs on the host."""
+class Encoded(Pytree):
+    """It marks an environment's view, where the observation is only a network's inputs."""
 
-    words: jax.Array
     layout: Layout = static()
 
 
 class View(NamedTuple):
     """What a policy sees of a state.
 
-    `position` is the state itself on a table, and `time` the step under a horizon; else None.
-    With continuous actions `mask` is empty. Where `live` is False, no answer is needed.
+    Attributes:
+        mask: a flag for each value that an action may list. With continuous actions it is empty.
+        position, time: the state itself on a table, and the step under a horizon; else None.
+        memory: under `with_memory`, a row for each earlier step, the latest first.
+        live: where it is False, no answer is needed.
+        episode: its step and a seed, where a rule in Python is taken through whole episodes.
     """
 
     observation: Any
     mask: jax.Array
     position: jax.Array | None = None
     time: jax.Array | None = None
-    original: Original | None = None
+    memory: jax.Array | None = None
+    encoded: Encoded | None = None
     live: jax.Array | None = None
+    episode: Any = None
+
+
+class Sample(NamedTuple):
+    """Some steps of one episode under random actions, on the host. A view is an observation and a mask."""
+
+    views: list[tuple[Any, Any]]
+    actions: Any
+    rewards: Any
 
 
 class Step(NamedTuple):
-    """`faults` has each lane's `Fault` flags, or is None if steps need no check.
-
-    A lane that is `truncated` cannot go on, although its episode has not ended.
-    """
+    """`faults` has each lane's `Fault` flags, or is None if steps need no check."""
 
     action: jax.Array
     reward: jax.Array
     ended: jax.Array
     faults: jax.Array | None
-    truncated: jax.Array | None = None
 
 
 class MDP(Pytree, abc.ABC, kw_only=True):
@@ -70,6 +92,7 @@ class MDP(Pytree, abc.ABC, kw_only=True):
         start_share: β. Training restarts from μ = (1 − β)·restart + β·start.
         costs: the user counts in costs. Rewards are their negatives, and reports turn those back.
         horizon: episodes are cut after this many steps, and policies may depend on the step.
+        time_limit: the simulator's own. A horizon that comes from it is not seen by policies.
         average: the mean per step counts, over `window` steps that follow `warm_up` steps.
         floored: bounds ignore the range of rewards, even if there is one.
     """
@@ -79,20 +102,25 @@ class MDP(Pytree, abc.ABC, kw_only=True):
     start_share: Scalar = 0.0
     costs: bool = static(default=False)
     horizon: int | None = static(default=None)
+    time_limit: int | None = static(default=None)
     average: bool = static(default=False)
     warm_up: int | None = static(default=None)
     window: int | None = static(default=None)
     floored: bool = static(default=False)
 
     if TYPE_CHECKING:
+        memory: int
+        itemised: bool
 
         @property
-        def num_actions(self) -> int: ...
+        def num_actions(self) -> Any: ...
+
+    else:
+        memory, itemised = 0, False
 
     @property
-    def box(self) -> Box | None:
-        """Where actions lie, if they are continuous."""
-        return None
+    def space(self) -> Space:
+        return Discrete(self.num_actions)
 
     @property
     def has_masks(self) -> bool:
@@ -102,12 +130,17 @@ class MDP(Pytree, abc.ABC, kw_only=True):
     def layout(self) -> Layout:
         leaves = jax.tree.leaves_with_path(self.example_view().observation)
         fields = (Field(path_of(keys), leaf.shape, str(leaf.dtype)) for keys, leaf in leaves)
-        return Layout(tuple(fields), self.has_masks)
+        return Layout(tuple(fields), self.space.slots, self.has_masks)
 
     @property
-    def remarks(self) -> tuple[str, ...]:
-        """What every report on it must warn of."""
-        return ()
+    def season(self) -> int | None:
+        """The horizon, if policies see the step."""
+        return self.horizon if self.time_limit is None else None
+
+    @property
+    def counts_whole_episodes(self) -> bool:
+        """Whether the simulator decides where a return ends, and not the user."""
+        return self.horizon is not None and self.time_limit is not None
 
     @property
     def bounded(self) -> bool:
@@ -117,10 +150,6 @@ class MDP(Pytree, abc.ABC, kw_only=True):
     @property
     def longest_episode(self) -> int:
         return MAX_TIME
-
-    @property
-    def can_try_each_action(self) -> bool:
-        return not (self.on_host or self.box)
 
     @property
     def criterion(self) -> Criterion:
@@ -144,10 +173,22 @@ class MDP(Pytree, abc.ABC, kw_only=True):
     def with_horizon(self, horizon: int | None) -> Self:
         """The same problem at the same discount, cut after `horizon` steps, or never for None."""
         if horizon is None:
-            return self._restated(horizon=None)
+            return self._restated(horizon=None)._replace(time_limit=None)
         if self.average:
             raise InputError(AVERAGE_OR_HORIZON)
-        return self._restated(horizon=_steps("horizon", horizon, 1, MAX_TIME))
+        steps = _steps("horizon", horizon, 1, MAX_TIME)
+        return self._restated(horizon=steps)._replace(time_limit=None)
+
+    def with_time_limit(self, steps: int | None) -> Self:
+        """`with_horizon`, but policies do not see the step, and learn as if life went on."""
+        cut = self.with_horizon(steps)
+        return cut._replace(time_limit=cut.horizon)
+
+    def with_memory(self, steps: int) -> Self:
+        """The same problem, where networks also see the last `steps` observations and actions."""
+        raise InputError(
+            "with_memory is for simulators and environments. A table's state is known."
+        )
 
     def with_average(self, *, warm_up: int | None = None, window: int | None = None) -> Self:
         """The same problem, judged by its mean per step over `window` steps after `warm_up`.
@@ -167,7 +208,11 @@ class MDP(Pytree, abc.ABC, kw_only=True):
         return self._replace(floored=True)
 
     def for_learning(self) -> Self:
-        """An average, as a discounted problem whose episodes matter for as long as its window."""
+        """An average or a time limit, as a discount that looks about as far ahead."""
+        if self.counts_whole_episodes:
+            far = min(1 - 1 / max(2 * self.criterion.end, FEWEST_AHEAD), MAX_SAMPLED_DISCOUNT)
+            discount = numpy_for(self.discount).minimum(self.discount, far)
+            return self._restated(discount=discount, horizon=None)
         if not self.average:
             return self
         return self.with_discount(min(1 - 1 / self.criterion.end, MAX_SAMPLED_DISCOUNT))
@@ -190,6 +235,23 @@ class MDP(Pytree, abc.ABC, kw_only=True):
     def sealed(self) -> Self:
         """The same problem, for a user's learner, which cannot step it without a meter."""
         return self
+
+    def acting_in(self, space: Space) -> Self:
+        """The same problem, for a policy with this space, if it can be read so."""
+        return self
+
+    def checking_steps(self, steps: Any, length: Any) -> Any:
+        """The most that go to checking a block of `steps`, whose episodes have this `length`."""
+        return 0
+
+    def close(self) -> None:
+        """Give back whatever was opened to run it."""
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        self.close()
+        with contextlib.closing(self):
+            yield
 
     def draw_restart(self, noise: Noise) -> State:
         """A state from μ."""
@@ -268,10 +330,10 @@ class MDP(Pytree, abc.ABC, kw_only=True):
 
     def restart_times(self, key: jax.Array, count: int) -> jax.Array | None:
         """Under a horizon, a step for each of `restart_states`, drawn uniformly."""
-        if self.horizon is None:
+        if self.season is None:
             return None
         share = uniform(Noise.of(key, jnp.arange(count)).word(LENGTH))
-        return jnp.minimum(i32(share * self.horizon), self.horizon - 1)
+        return jnp.minimum(i32(share * self.season), self.season - 1)
 
     def restart_views(self, key: jax.Array, count: int) -> View:
         return self.views(self.restart_states(key, count), self.restart_times(key, count))
@@ -293,7 +355,7 @@ class MDP(Pytree, abc.ABC, kw_only=True):
         """The shapes and dtypes of one view."""
         view = jax.eval_shape(lambda state: self.view(state), self.example_state())
         step = jax.ShapeDtypeStruct((), jnp.int32)
-        return view if self.horizon is None else view._replace(time=step)
+        return view if self.season is None else view._replace(time=step)
 
     def require_samplable(self) -> None:
         """Refuse rewards that float32 would lose, and rollouts that could not be cut."""
@@ -315,17 +377,14 @@ class MDP(Pytree, abc.ABC, kw_only=True):
     def require_discounting(self, user: str) -> None:
         """Refuse any criterion but the paper's: a discounted sum with no end."""
         if self.criterion.end is not None:
-            kind = "an average" if self.average else "a horizon"
+            kind = "an average" if self.average else "a horizon or a time limit"
             raise InputError(f"{user} is for discounted problems, and does not apply to {kind}.")
 
     def require_each_action(self, user: str) -> None:
         """Refuse a problem where rollouts cannot branch on every action from one state."""
-        if not self.can_try_each_action:
-            why = (
-                "an environment's states cannot be copied"
-                if self.on_host
-                else "these are continuous"
-            )
+        why = f"these are {self.space}" if not self.space.count else ""
+        why = "it cannot use with_memory" if self.memory else why
+        if why := "an environment's states cannot be copied" if self.on_host else why:
             raise InputError(
                 f"{user} must list the actions and try each from one state, but {why}. The default "
                 "`cpi`, and `ppo`, `npg` and `pg`, do not."

@@ -1,7 +1,7 @@
 """A problem given by a user's own JAX functions."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,16 @@ from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.freeze import Frozen, shapes_of
 from cpi_jax._src.base.noise import RESTART, WORLD, Noise
 from cpi_jax._src.base.pytree import f32, static
-from cpi_jax._src.world.checks import check_values, frozen_functions
+from cpi_jax._src.world.checks import check_values, flat_mask, frozen_functions
 from cpi_jax._src.world.mdp import State, View
 from cpi_jax._src.world.simulator import Simulator
+
+
+class Remembering(NamedTuple):
+    """A state under `with_memory`."""
+
+    state: State
+    memory: jax.Array
 
 
 class Problem(Simulator, kw_only=True):
@@ -23,7 +30,8 @@ class Problem(Simulator, kw_only=True):
     Attributes:
         step: `(key, state, action) -> (state, reward, terminated)`. It never resets.
         restart: `key -> state`, where training restarts. With a share of `start`, that is μ.
-        num_actions: actions are the integers from 0 below this.
+        num_actions: actions are the integers from 0 below this. With a tuple such as (5, 5, 3), an
+            action is an int32 vector with one such integer for each entry.
         action_range: in its place, `(low, high)`: an action is a float32 vector in that box.
         discount, horizon, average: what counts. Give a discount, a horizon (with or without a
             discount), or `average=True` for the mean per step.
@@ -34,7 +42,9 @@ class Problem(Simulator, kw_only=True):
         start: `key -> state`, the distribution D where real episodes begin. Default: `restart`.
         start_share: β, the share of restarts that are drawn from `start`. Default: 0.25.
         observe: `state -> observation`, what policies see. Default: the state.
-        action_mask: `state -> bool[num_actions]`, the allowed actions. Default: all.
+        action_mask: `state -> bool[num_actions]`, the allowed actions. Default: all. For a
+            vector, the flags of each entry's values: in a tuple, in rows, or one after another.
+        memory: as for `with_memory`.
         return_range: bounds on the return from any reachable state and action, if you
             know tighter ones than `reward_range` gives. Tighter bounds make tests cheaper.
     """
@@ -47,10 +57,9 @@ class Problem(Simulator, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.box and self.action_mask is not None:
+        if not self.space.mask_size and self.action_mask is not None:
             raise InputError("action_mask is for num_actions. Clip a continuous action in `step`.")
-        frozen = self.frozen()
-        check_values(frozen, self.reward_range)
+        check_values(self.frozen().with_memory(0), self.reward_range)
 
     @property
     def has_masks(self) -> bool:
@@ -60,7 +69,7 @@ class Problem(Simulator, kw_only=True):
         if isinstance(self.step, Frozen):
             return self
         functions = self.step, self.restart, self.start, self.observe, self.action_mask
-        return self._replace(**frozen_functions(*functions, self.num_actions, self.box))
+        return self._replace(**frozen_functions(*functions, self.space))
 
     def sealed(self) -> Self:
         frozen: Any = self.frozen()
@@ -68,30 +77,47 @@ class Problem(Simulator, kw_only=True):
 
     def example_state(self) -> State:
         code: Any = self.frozen()
-        return shapes_of(code.restart.gives)
+        shapes = shapes_of(code.restart.gives)
+        return jax.eval_shape(self._begun, shapes) if self.memory else shapes
 
     def draw_start(self, noise: Noise) -> State:
         code: Any = self.frozen()
-        return _arrays(noise.call(RESTART, code.start or code.restart))
+        return self._begun(noise.call(RESTART, code.start or code.restart))
 
     def draw_wide(self, noise: Noise) -> State:
         code: Any = self.frozen()
-        return _arrays(noise.call(RESTART, code.restart))
+        return self._begun(noise.call(RESTART, code.restart))
 
     def transition(
         self, noise: Noise, state: State, action: jax.Array
     ) -> tuple[State, jax.Array, jax.Array]:
         code: Any = self.frozen()
-        action = jnp.nan_to_num(action) if self.box else action  # That is a fault of the policy.
-        successor, reward, terminated = noise.call(WORLD, code.step, state, action)
-        reward = -f32(reward) if self.costs else f32(reward)
-        return _arrays(successor), reward, jnp.asarray(terminated)
+        action = jnp.nan_to_num(action)  # That is a fault of the policy.
+        successor, reward, terminated = noise.call(WORLD, code.step, self._own(state), action)
+        reward, successor = -f32(reward) if self.costs else f32(reward), _arrays(successor)
+        if self.memory:
+            seen = _flat(self.view(state).observation), f32([1]), self.space.recalled(action)
+            memory = jnp.concatenate([jnp.concatenate(seen)[None], state.memory[:-1]])
+            successor = Remembering(successor, memory)
+        return successor, reward, jnp.asarray(terminated)
 
     def view(self, state: State) -> View:
-        observation = _arrays(self.observe(state)) if self.observe else state
+        own, memory = self._own(state), state.memory if self.memory else None
+        observation = _arrays(self.observe(own)) if self.observe else own
         if self.action_mask is None:
-            return View(observation, jnp.ones(self.num_actions, bool))
-        return View(observation, jnp.asarray(self.action_mask(state)))
+            return View(observation, jnp.ones(self.space.mask_size, bool), memory=memory)
+        return View(observation, flat_mask(self.action_mask(own)), memory=memory)
+
+    def _begun(self, state: State) -> State:
+        state = _arrays(state)
+        if not self.memory:
+            return state
+        inputs = len(_flat(self.with_memory(0).view(state).observation))
+        return Remembering(state, self.blank_memory(inputs))  # type: ignore[arg-type]
+
+    def _own(self, state: State) -> State:
+        """As the user's functions have it."""
+        return state.state if self.memory else state
 
     def restarts_at_start(self) -> jax.Array:
         return (f32(self.start_share) == 1) | (self.start in (None, self.restart))
@@ -111,6 +137,10 @@ class _Sealed(Frozen):
             "A learner may not call `problem.step`, whose steps the budget would not count. Use "
             "cpi_jax.estimate.sample_steps or sample_examples, which take the meter."
         )
+
+
+def _flat(observation: Any) -> jax.Array:
+    return jnp.concatenate([f32(leaf).ravel() for leaf in jax.tree.leaves(observation)])
 
 
 def _arrays(tree: Any) -> Any:

@@ -12,32 +12,35 @@ import numpy as np
 from cpi_jax._src.base.control import xp
 from cpi_jax._src.base.errors import InputError, check_count, check_number
 from cpi_jax._src.base.pytree import Scalar, i32, is_traced, numpy_for, static
-from cpi_jax._src.world.actions import Box
 from cpi_jax._src.world.checks import widened
 from cpi_jax._src.world.faults import Fault
 from cpi_jax._src.world.mdp import MDP, START_SHARES, State, View
+from cpi_jax._src.world.spaces.product import space_of
+from cpi_jax._src.world.spaces.space import Space
 
 MAX_MAGNITUDE = 1e30  # Returns are summed in float32.
+LONGEST_MEMORY = 1024
 
 
 class Simulator(MDP, abc.ABC, kw_only=True):
     """`Problem` documents the attributes. With continuous actions, `num_actions` is 0."""
 
-    num_actions: int = static(default=0)
+    num_actions: Any = static(default=0)
     action_range: Any = static(default=None)
+    memory: int = static(default=0)
+    itemised: bool = static(default=True, init=False, repr=False)  # See `network_for`.
     discount: Scalar = None  # type: ignore[assignment]
     start_share: Scalar = START_SHARES["mixed"]
     reward_range: tuple[Scalar, Scalar] | None = None
     return_range: tuple[Scalar, Scalar] | None = None
 
     def __post_init__(self) -> None:
-        if self.action_range is None:
-            name = "num_actions (or action_range, for continuous actions)"
-            vars(self)["num_actions"] = check_count(name, self.num_actions)
-        elif self.num_actions:
-            raise InputError("Give num_actions or action_range, not both.")
-        else:
-            vars(self).update(num_actions=0, action_range=Box.of(self.action_range))
+        space: Any = space_of(self.num_actions, self.action_range)
+        if self.action_range is not None:  # In hashable form.
+            vars(self).update(num_actions=0, action_range=(space.low, space.high))
+        elif not isinstance(self.num_actions, Space):
+            vars(self)["num_actions"] = space.count or space.counts
+        vars(self).update(vars(self.with_memory(self.memory)))
         for name in ("costs", "average", "floored"):
             if not isinstance(getattr(self, name), bool):
                 raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}.")
@@ -50,8 +53,8 @@ class Simulator(MDP, abc.ABC, kw_only=True):
                 vars(self)[name] = _check_range(name, getattr(self, name))
 
     @property
-    def box(self) -> Box | None:
-        return self.action_range
+    def space(self) -> Space:
+        return space_of(self.num_actions, self.action_range)
 
     @property
     def bounded(self) -> bool:
@@ -64,13 +67,26 @@ class Simulator(MDP, abc.ABC, kw_only=True):
             return self.with_average(warm_up=self.warm_up, window=self.window)
         if (self.warm_up, self.window) != (None, None):
             raise InputError("warm_up and window are for average=True.")
-        if self.discount is None and self.horizon is None:
+        if self.discount is None and self.horizon is None and not self.on_host:
             raise InputError(
                 "Say what counts: a discount such as discount=0.99, a number of steps such as "
                 "horizon=52, or the mean per step, average=True."
             )
         discounted = self.with_discount(1.0 if self.discount is None else self.discount)
+        if self.time_limit is not None and self.horizon in (None, self.time_limit):
+            return discounted.with_horizon(self.horizon)._replace(time_limit=self.time_limit)
         return discounted.with_horizon(self.horizon)
+
+    def with_memory(self, steps: int) -> Self:
+        return self._replace(memory=check_count("The steps of memory", steps, 0, LONGEST_MEMORY))
+
+    def memory_width(self, inputs: int) -> int:
+        """Of one remembered step: the observation's inputs, a 1, and the action."""
+        return inputs + 1 + (self.space.count or self.space.like.size)
+
+    def blank_memory(self, inputs: int) -> jax.Array | None:
+        shape = self.memory, self.memory_width(inputs)
+        return jnp.zeros(shape, jnp.float32) if self.memory else None
 
     def _restated(self, **criterion: Any) -> Self:
         """Without `return_range`, which was for the criterion as it stood."""
@@ -79,24 +95,18 @@ class Simulator(MDP, abc.ABC, kw_only=True):
         same = not is_traced(given) and all(old == new for old, new in given)
         return changed if same else changed._replace(return_range=None)
 
-    def allows(self, view: View, action: jax.Array) -> jax.Array:
-        if self.box:
-            return self.box.holds(action)
-        allowed = (action >= 0) & (action < self.num_actions)
-        return allowed & view.mask[action] if self.has_masks else allowed
-
     def tolerated_rewards(self) -> tuple[Any, Any]:
         return widened(*self._in_rewards(self.reward_range, MAX_MAGNITUDE))
 
     def faults(self, state: State, view: View, action: jax.Array, reward: jax.Array) -> jax.Array:
         low, high = self.tolerated_rewards()
-        allowed = self.allows(view, action)
+        allowed = self.space.holds(action, view.mask if self.has_masks else None)
         leaves = {id(x): x for x in jax.tree.leaves((state, view.observation))}.values()
         nans = (jnp.isnan(x).any() for x in leaves if jnp.issubdtype(x.dtype, jnp.inexact))
         return (
             i32(allowed & ~((reward >= low) & (reward <= high))) * Fault.REWARD.value
             | i32(~allowed) * Fault.ACTION.value
-            | i32(self.has_masks and ~view.mask.any()) * Fault.MASK.value
+            | i32(self.has_masks and ~self.space.allows_any(view.mask)) * Fault.MASK.value
             | i32(functools.reduce(jnp.logical_or, nans, jnp.array(False))) * Fault.STATE.value
         )
 

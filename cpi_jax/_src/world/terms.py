@@ -4,7 +4,7 @@ from typing import Any
 
 from cpi_jax._src.base.control import driven_by, xp
 from cpi_jax._src.base.pytree import Pytree, numpy_for, static
-from cpi_jax._src.world.layout import Layout
+from cpi_jax._src.runtime.layout import Layout
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.table import TabularMDP
 
@@ -24,6 +24,7 @@ class Terms(Pytree, kw_only=True):
     warm_up: int | None = static()
     window: int | None = static()
     bounded: bool = static()
+    counts_whole_episodes: bool = static()
     num_states: int | None = static()
     layout: Layout | None = static()
     discount: Any
@@ -39,7 +40,15 @@ class Terms(Pytree, kw_only=True):
             even = ((weights == weights.max()) | (weights == 0)).all()
             uniform_over = even * numpy_for(weights).count_nonzero(weights)
         share = xp.where(problem.restarts_at_start(), 1, share)
-        names = "costs", "horizon", "warm_up", "window", "bounded", "discount"
+        names = (
+            "costs",
+            "horizon",
+            "warm_up",
+            "window",
+            "bounded",
+            "discount",
+            "counts_whole_episodes",
+        )
         with driven_by(None):
             layout = None if states else problem.layout
         return Terms(

@@ -22,6 +22,7 @@ Window = Annotated[int | None, option("The steps that an average is over.", "STE
 Floored = Annotated[
     bool, typer.Option("--floored", help="Bounds that ignore the range of rewards.")
 ]
+Memory = Annotated[int | None, option("Let networks see so many earlier steps.", "K")]
 GainFrom = Annotated[str | None, option("Where tested episodes begin: start or restart.", "KIND")]
 Restart = Annotated[
     str,

@@ -7,7 +7,6 @@ import numpy as np
 
 from cpi_jax._src.app.runs.result import Evaluation, Result
 from cpi_jax._src.app.runs.wording import aligned
-from cpi_jax._src.world.actions import describe_actions
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.table import TabularMDP
 
@@ -21,8 +20,12 @@ FOOTNOTE = (
 
 def describe_model(spec: str, problem: MDP) -> str:
     counted = "the mean per step" if problem.average else f"discount {problem.discount:.16g}"
-    counted += "" if problem.horizon is None else f", horizon {problem.horizon:,}"
-    size = f"{describe_actions(problem.num_actions, problem.box)}, {counted}"
+    counted += (
+        ""
+        if problem.horizon is None
+        else f", {'horizon' if problem.season else 'time limit'} {problem.horizon:,}"
+    )
+    size = f"{problem.space}, {counted}"
     if not isinstance(problem, TabularMDP):
         return f"{spec}: {'an environment' if problem.on_host else 'a simulator'}, {size}"
     lines = [f"{spec}: {problem.num_states:,} states, {size}"]

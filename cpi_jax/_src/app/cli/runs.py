@@ -17,6 +17,7 @@ from cpi_jax._src.app.cli.options import (
     Horizon,
     Init,
     Json,
+    Memory,
     Model,
     Restart,
     Seed,
@@ -42,6 +43,7 @@ def solve(
     warm_up: WarmUp = None,
     window: Window = None,
     floored: Floored = False,
+    memory: Memory = None,
     restart: Restart = "own",
     start: Start = None,
     tolerance: Annotated[
@@ -117,7 +119,7 @@ def solve(
         policies.check_code(code, init)
         algorithm = methods.named_method(method, options)
         steps = None if budget is None else check_count("--budget", budget, 1, 10**18)
-        terms = discount, horizon, average, warm_up, window, floored
+        terms = discount, horizon, average, warm_up, window, floored, memory
         problem = models.with_starts(models.named_model(model).at(*terms), start, restart)
         first = None if init is None else policies.named_policy(init, problem, code or [])
         checkpoint = out / storage.CHECKPOINT if out and method != "exact" else None

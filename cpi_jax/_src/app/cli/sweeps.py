@@ -15,6 +15,7 @@ from cpi_jax._src.app.cli.options import (
     Horizon,
     Init,
     Json,
+    Memory,
     Model,
     Restart,
     Start,
@@ -64,6 +65,7 @@ def compare(
     warm_up: WarmUp = None,
     window: Window = None,
     floored: Floored = False,
+    memory: Memory = None,
     restart: Restart = "own",
     start: Start = None,
     init: Init = None,
@@ -76,7 +78,7 @@ def compare(
     keys: dict[str, Any]
     keys = {"model": model, "discount": discount, "restart": restart, "start": start, "init": init}
     keys |= {"horizon": horizon, "average": average or None, "floored": floored or None}
-    keys |= {"warm_up": warm_up, "window": window}
+    keys |= {"warm_up": warm_up, "window": window, "memory": memory}
     spec: dict[str, Any] = {key: value for key, value in keys.items() if value is not None}
     spec |= {"budget": budget, "seeds": seeds, "methods": [m.strip() for m in methods.split(",")]}
     if dry_run:

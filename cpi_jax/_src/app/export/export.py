@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import numpy as np
+
 from cpi_jax._src.app.export import as_onnx, as_python
 from cpi_jax._src.app.export.contents import of_mixture, of_table
 from cpi_jax._src.app.formats.files import write_atomically
@@ -39,11 +41,17 @@ def export(run: Result | str | os.PathLike[str], file: str | os.PathLike[str]) -
     else:
         contents = of_mixture(result, *saved_policy(run))
 
-    kind, box = KINDS[path.suffix], contents.constants.get("BOX")
+    kind = KINDS[path.suffix]
     written = kind.written(contents)
-    errors = abs(kind.answers(written, contents).reshape(contents.answers.shape) - contents.answers)
-    wrong = int((~(errors <= TOLERANCE * (box["radius"] if box else 1))).any(1).sum())
-    if wrong > (TIES if "MEMBERS" in contents.constants and not box else 0):
+    found, ties = kind.answers(written, contents), 0
+    if contents.plan is not None:
+        actions = contents.plan.actions
+        listed, others = np.split(found, [actions.counts.sum()], axis=1)
+        found = np.hstack([listed, (others - actions.centre) / actions.radius])
+        ties = TIES * actions.parts
+    errors = abs(found - contents.answers)
+    wrong = int((~(errors <= TOLERANCE)).any(1).sum())
+    if wrong > ties:
         raise InputError(
             f"The exported policy differed from the original on {wrong:,} of {len(errors):,} "
             "observations, so nothing was written."

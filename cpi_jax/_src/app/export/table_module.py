@@ -1,6 +1,8 @@
 """A policy exported by cpi-jax. It needs only NumPy.
 
-    action = act(state, step=t)  # `step` counts from 0, and matters only under a `HORIZON`.
+    agent = Agent()
+    agent.reset()  # Before each episode.
+    action = agent.act(state)
 
 States and actions are the table's own labels. `CERTIFICATE` says what is known about the policy.
 """
@@ -9,31 +11,33 @@ from typing import Any
 
 import numpy as np
 
+from cpi_jax._src.runtime.tables import TableAgent
+
 _rng = np.random.default_rng()
+
+
+class Agent(TableAgent):
+    """Call `reset()` before each episode, and `act(state)` at each of its steps.
+
+    Args:
+        rule: never needed, since the table holds all that your rule does.
+        seed: it decides any random choice.
+    """
+
+    def __init__(self, rule: Any = None, *, seed: Any = None) -> None:
+        super().__init__(TABLES, HORIZON, seed)
 
 
 def act(
     state: Any, *, step: int | None = None, rule: Any = None, rng: np.random.Generator = _rng
 ) -> Any:
-    """An action for one state.
-
-    Args:
-        step: the steps so far in this episode, from 0. Needed if `HORIZON` is not None.
-        rule: never needed, since the table holds all that your rule does.
-        rng: the source of any random choice.
-    """
-    actions, chances = zip(*probabilities(state, step=step).items(), strict=True)
-    return actions[rng.choice(len(actions), p=np.divide(chances, sum(chances)))]
+    """An action for one state. `step` counts from 0, and is needed if `HORIZON` is not None."""
+    return TableAgent(TABLES, HORIZON, rng).draw(state, step)
 
 
 def probabilities(state: Any, *, step: Any = None) -> dict[Any, float]:
     """The probability of each action that the policy may take."""
-    if HORIZON is not None and (step is None or step not in range(HORIZON)):
-        raise ValueError(f"This policy depends on the step. Give step=, from 0 to {HORIZON - 1}.")
-    table = TABLES[0 if HORIZON is None else step]
-    if state not in table:
-        raise ValueError(f"{state!r} is not a state that has actions.")
-    return dict(table[state])
+    return TableAgent(TABLES, HORIZON, _rng).probabilities(state, step)
 
 
 # The policy's own data.

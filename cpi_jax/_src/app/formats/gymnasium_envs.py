@@ -1,27 +1,34 @@
 """Any Gymnasium environment: as the table that it publishes, or else as it runs."""
 
-import copy
+import contextlib
 import functools
-import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from cpi_jax._src.base.errors import InputError, import_extra
+from cpi_jax._src.base.reach import Generators, is_environment
 from cpi_jax._src.world.build import Listing, Outcomes
-from cpi_jax._src.world.gymnax_envs import CLASSIC_CONTROL
-from cpi_jax._src.world.host.copies import Restart, fresh_copy, time_limit, wrappers_of
+from cpi_jax._src.world.gymnax_envs import pendulum_range
 from cpi_jax._src.world.host.environment import Environment
-from cpi_jax._src.world.host.examination import examine
-from cpi_jax._src.world.host.pool import Pool
+from cpi_jax._src.world.host.examination import examine, time_limit
+from cpi_jax._src.world.host.gymnasium_spaces import layout_of, mask_convention
+from cpi_jax._src.world.host.player import Recipe, Restart
+from cpi_jax._src.world.host.replay import layers_of
+from cpi_jax._src.world.host.runner import Runner
 from cpi_jax._src.world.mdp import MDP
+from cpi_jax._src.world.spaces.product import space_for
 from cpi_jax._src.world.table import TabularMDP
 
-KNOWN_RANGES = {name: task.reward_range for name, task in CLASSIC_CONTROL.items()}
-HARMLESS = {"TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics"}
-HARMLESS |= {"RenderCollection", "HumanRendering"}
+KNOWN_RANGES: dict[str, Callable[[Any], tuple[float, float] | None]] = {
+    "CartPoleEnv": lambda env: (-1.0, 0.0) if env._sutton_barto_reward else (0.0, 1.0),
+    "MountainCarEnv": lambda env: (-1.0, 0.0),
+    "AcrobotEnv": lambda env: (-1.0, 0.0),
+    "PendulumEnv": lambda env: pendulum_range(float(env.max_speed), float(env.max_torque)),
+}
+WATCHING = {"TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics"}
+WATCHING |= {"RenderCollection", "HumanRendering"}
 
 
 def from_gymnasium(
@@ -34,64 +41,67 @@ def from_gymnasium(
     reward_range: tuple[float, float] | None = None,
     return_range: tuple[float, float] | None = None,
     restart: Restart | None = None,
+    independent: bool = False,
     **options: Any,
 ) -> Any:
-    """A problem from an environment's id, a function that makes one, or one to copy.
+    """A problem from an environment's id, a function that makes one, or the object itself.
 
-    One that publishes its table is read as a `TabularMDP`, unless a wrapper changes it or you give
-    a range or a restart. A table's time limit counts only if there is no discount.
+    One whose steps only read the table that it publishes is a `TabularMDP`, unless you give a
+    range or a restart. A table's time limit counts only if there is no discount.
 
     Args:
         env: such as "CartPole-v1".
-        horizon: default: the environment's time limit. None for no limit.
+        horizon: a number of steps, which policies then see. By default an episode lasts until the
+            environment ends it. With an id, None or a longer horizon lifts the time limit.
         discount, average, costs, reward_range, return_range: as for a `Problem`. Classic control
             has known ranges. Without one, evidence is floored.
         restart: `(env, seed) -> (observation, info)`, which begins an episode from μ. Default: the
             environment's own `reset`, which is always D.
+        independent: you vouch that episodes are independent, although no seed decides them.
         options: for `gymnasium.make`, with an id.
 
     Returns:
         A problem for `solve`, `certify`, `evaluate` and `sweep`.
     """
     make = _maker(env, options)
-    first = fresh_copy(make) if not is_environment(env) else env
-    if not is_environment(first):
-        raise InputError(f"Expected a gymnasium.Env, not {type(first).__name__}.")
-    changing = [each for each in wrappers_of(first) if type(each).__name__ not in HARMLESS]
-    limit = time_limit(first)
-    tabular = _publishes_table(first) and not (costs or reward_range or return_range or restart)
-    if tabular and (not changing or (is_environment(env) and _only_watch(changing))):
-        if horizon == "limit":
-            horizon = limit if discount is None and not average else None
-        return _as_table(first, discount, horizon, average)
+    with Generators().kept(), contextlib.ExitStack() as stack:
+        first, second = (make(), make()) if make else (env, env)
+        if not is_environment(first):
+            raise InputError(f"Expected a gymnasium.Env, not {type(first).__name__}.")
+        if first.unwrapped is second.unwrapped:
+            make = None
+        for each in (first, second) if make else ():
+            stack.callback(each.close)
+        if _is_its_table(first) and not (costs or reward_range or return_range or restart):
+            return _as_table(first, discount, horizon, average)
+        if reward_range is None and not costs and _is_as_shipped(first):
+            reward_range = KNOWN_RANGES.get(type(first.unwrapped).__name__, lambda _: None)(
+                first.unwrapped
+            )
+        ways = layout_of(first), mask_convention(first), independent
+        recipe = Recipe(make, None if make else first, restart, *ways)
 
-    if reward_range is None and not (changing or costs) and isinstance(env, str) and not options:
-        reward_range = KNOWN_RANGES.get(env)
-    if is_environment(env):  # Copies are made as they are needed, but of the object as it is now.
-        make = functools.partial(_copied, make())
-    found = examine(make, restart)
-    for remark in found.remarks:
-        warnings.warn(remark, stacklevel=2)
-    if horizon == "limit":
-        horizon = None if average else min(filter(None, (limit, found.truncates_at)), default=None)
-    terms: dict[str, Any] = {"discount": discount, "horizon": horizon, "average": average}
-    return Environment(
-        pool=Pool(found.recipe, found.self_contained),
-        findings=found,
-        num_actions=found.recipe.num_actions,
-        action_range=found.box,
+    by_limit = horizon == "limit"
+    found = examine(recipe, must_end=discount is None and not average and (by_limit or not horizon))
+    limit = found.limit if by_limit and not average else None
+    lifted = _maker(env, options | {"max_episode_steps": -1}) if isinstance(env, str) else None
+    problem = Environment(
+        _runner=Runner(found, lifted),
+        num_actions=(space := space_for(recipe.layout.slots)).count or space,
+        discount=discount,  # type: ignore[arg-type]
+        horizon=limit if by_limit else horizon,  # type: ignore[arg-type]
+        time_limit=limit,
+        average=average,
         costs=costs,
         reward_range=reward_range,
         return_range=return_range,
-        **terms,
     )
+    if problem.open_ended:
+        problem.require_samplable()
+    return problem
 
 
-def is_environment(thing: Any) -> bool:
-    return "gymnasium" in sys.modules and isinstance(thing, sys.modules["gymnasium"].Env)
-
-
-def _maker(env: Any, options: dict[str, Any]) -> Callable[[], Any]:
+def _maker(env: Any, options: dict[str, Any]) -> Callable[[], Any] | None:
     import_extra("gymnasium")
     for option, value in options.items():
         if option.startswith(("is_", "fickle_passenger")) and value not in (True, False):
@@ -103,11 +113,9 @@ def _maker(env: Any, options: dict[str, Any]) -> Callable[[], Any]:
             f"from_gymnasium has no option {min(options)!r}. Options that it does not know go to "
             "`gymnasium.make`, so they need the environment's id."
         )
-    if is_environment(env):
-        return functools.partial(_copied, env)
-    if not callable(env):
+    if not (is_environment(env) or callable(env)):
         raise InputError(f"Expected an id, a function or a gymnasium.Env, not {env!r}.")
-    return env
+    return None if is_environment(env) else env
 
 
 def _registered(name: str, options: dict[str, Any]) -> Any:
@@ -117,44 +125,51 @@ def _registered(name: str, options: dict[str, Any]) -> Any:
         raise InputError(f"Gymnasium cannot make {name!r}: {error}") from error
 
 
-def _copied(env: Any) -> Any:
-    if isinstance(env.unwrapped, import_extra("gymnasium").utils.EzPickle):
-        raise InputError(
-            f"A copy of {type(env.unwrapped).__name__} would lose any change made to it. Give its "
-            "id, or a function that makes it."
-        )
-    return copy.deepcopy(env)
-
-
-def _only_watch(wrappers: list[Any]) -> bool:
-    """Whether to keep the table of an object whose wrappers are not known to change it."""
-    gymnasium = import_extra("gymnasium")
-    kinds = gymnasium.RewardWrapper, gymnasium.ObservationWrapper, gymnasium.ActionWrapper
-    if any(isinstance(each, kinds) for each in wrappers):
-        return False
-    names = ", ".join(type(each).__name__ for each in wrappers)
-    warnings.warn(
-        f"The table leaves out whatever {names} does. To run the wrappers too, give a function "
-        "that makes the environment.",
-        stacklevel=3,
+def _is_as_shipped(env: Any) -> bool:
+    """Whether it is one of Gymnasium's own, in wrappers that change nothing."""
+    *wrappers, core = layers = list(layers_of(env))
+    return (
+        all(type(each).__module__.startswith("gymnasium.") for each in layers)
+        and all(type(each).__name__ in WATCHING for each in wrappers)
+        and not any(callable(x) for each in layers for n, x in vars(each).items() if n != "env")
+        and type(core).step.__module__.startswith("gymnasium.")
     )
-    return True
 
 
-def _as_table(env: Any, discount: float | None, steps: Any, average: bool) -> MDP:
+def _is_its_table(env: Any) -> bool:
+    """Whether it steps and resets by the code of Gymnasium's toy text, which only reads a table.
+
+    Taxi's fickle passenger acts in `step`, and is missing from its table.
+    """
+    *wrappers, core = layers_of(env)
+    methods = (getattr(getattr(core, name), "__module__", "") for name in ("step", "reset"))
+    return (
+        hasattr(core, "P")
+        and all(module.startswith("gymnasium.envs.toy_text") for module in methods)
+        and all(map(_only_watches, wrappers))
+        and not getattr(core, "fickle_passenger", False)
+    )
+
+
+def _only_watches(wrapper: Any) -> bool:
+    shipped = type(wrapper).__module__.startswith("gymnasium.") and "step" not in vars(wrapper)
+    return shipped and type(wrapper).__name__ in WATCHING
+
+
+def _as_table(env: Any, discount: float | None, horizon: Any, average: bool) -> MDP:
     if average and discount is not None:
         raise InputError("An average has no discount: learning chooses its own.")
-    if discount is None and steps is None and not average:
+    table, by_limit = (
+        _published_table(env, 1.0 if discount is None else discount),
+        horizon == "limit",
+    )
+    if by_limit:
+        table = table.with_time_limit(time_limit(env) if discount is None and not average else None)
+    else:
+        table = table.with_horizon(horizon)
+    if discount is None and table.horizon is None and not average:
         raise InputError("Say what counts: a discount, a horizon or average=True.")
-    table = _published_table(env, 1.0 if discount is None else discount).with_horizon(steps)
     return table.with_average() if average else table
-
-
-def _publishes_table(env: Any) -> bool:
-    """Taxi's fickle passenger acts in `step`, and is missing from its table."""
-    core = env.unwrapped
-    whole = not getattr(core, "fickle_passenger", False)
-    return hasattr(core, "P") and hasattr(core, "initial_state_distrib") and whole
 
 
 def _published_table(env: Any, discount: float) -> TabularMDP:

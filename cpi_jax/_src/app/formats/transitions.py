@@ -1,6 +1,7 @@
 """Reads CSV transition lists: one outcome on each row. docs/tables.md describes them."""
 
 import collections
+import difflib
 import functools
 import re
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ TRUTH = dict.fromkeys("true t yes y 1 1.0 1,0 wahr vrai verdadero".split(), True
 TRUTH |= dict.fromkeys(["", *"false f no n 0 0.0 0,0 falsch faux falso".split()], False)  # noqa: SIM905
 
 Columns = dict[str, np.ndarray]
+MOST_COMPARED = 100
 
 
 def read_transitions(
@@ -53,8 +55,7 @@ def read_transitions(
     columns = _transitions_only(columns, paid)
     terminated = columns.get("terminated", np.zeros(len(columns[paid]), bool))
     lines = columns["line"]
-    if "idstateto" not in map(column_key, header.cells):  # CRAAM's format cannot mark an end.
-        _refuse_dead_ends(columns, ~terminated & ~described[columns["next_state"]], state_labels)
+    _refuse_dead_ends(columns, ~terminated & ~described[columns["next_state"]], state_labels)
     parts = (columns[name] for name in ("state", "action", "next_state", "probability", paid))
     return Listing(
         Outcomes(*parts, terminated),  # type: ignore[call-arg]
@@ -210,13 +211,24 @@ def _transitions_only(columns: Columns, paid: str) -> Columns:
 
 
 def _refuse_dead_ends(columns: Columns, unmarked: np.ndarray, states: list[Any]) -> None:
-    """A mistyped successor would be a terminal state."""
-    for row in np.flatnonzero(unmarked & (columns["probability"] > 0))[:1]:
-        raise InputError(
-            f"Line {columns['line'][row]} leads to {states[columns['next_state'][row]]!r}, which "
-            "has no rows of its own. If it is mistyped, correct it. If the episode ends there, "
-            "write true in a column named terminated."
-        )
+    """A successor with no rows is terminal, unless other ends are marked or it seems mistyped."""
+    rows = np.flatnonzero(unmarked & (columns["probability"] > 0))
+    firsts = np.unique(columns["next_state"][rows], return_index=True)[1]
+    words = {_letters(states[place]) for place in np.unique(columns["state"])} if len(rows) else ()
+    for row in rows[firsts[:MOST_COMPARED]]:
+        state = states[columns["next_state"][row]]
+        word = _letters(state)
+        alike = word not in words and difflib.get_close_matches(word, words, 1, 0.75)
+        if alike or np.any(columns.get("terminated", False)):
+            raise InputError(
+                f"Line {columns['line'][row]} leads to {state!r}, which has no rows of its own. "
+                "If it is mistyped, correct it. If the episode ends there, write true in a column "
+                "named terminated."
+            )
+
+
+def _letters(label: Any) -> str:
+    return "".join(filter(str.isalpha, str(label)))
 
 
 def _refuse_blank(columns: Columns, name: str, blank: np.ndarray) -> None:

@@ -12,18 +12,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cpi_jax._src.app.formats.gymnasium_envs import from_gymnasium, is_environment
+from cpi_jax._src.app.formats.gymnasium_envs import from_gymnasium
 from cpi_jax._src.app.formats.labels import Positions
 from cpi_jax._src.app.formats.models import read_listing
 from cpi_jax._src.app.formats.python_source import describe_failure, import_name, is_python_source
 from cpi_jax._src.app.formats.state_tables import read_weights
 from cpi_jax._src.app.formats.text import naming
 from cpi_jax._src.base.errors import InputError, check_choice
+from cpi_jax._src.base.reach import is_environment
+from cpi_jax._src.catalog.chains import serial_chain, warehouse
 from cpi_jax._src.catalog.inventory import lost_sales, zipkin
 from cpi_jax._src.catalog.queues import criss_cross, six_class
 from cpi_jax._src.catalog.supply import dual_sourcing, perishable
 from cpi_jax._src.catalog.tables import chain, corridor, garnet, two_state
 from cpi_jax._src.world.gymnax_envs import from_gymnax
+from cpi_jax._src.world.jumanji_envs import from_jumanji
 from cpi_jax._src.world.mdp import MDP, START_SHARES
 from cpi_jax._src.world.table import TabularMDP, require_table
 
@@ -38,11 +41,14 @@ BUILT_IN: dict[str, Callable[..., MDP]] = {
     "dual-sourcing": dual_sourcing,
     "criss-cross": criss_cross,
     "six-class": six_class,
+    "serial-chain": serial_chain,
+    "warehouse": warehouse,
 }
+ADAPTERS: dict[str, Callable[..., MDP]] = {"gymnax": from_gymnax, "jumanji": from_jumanji}
 OWN = "own"  # The restarts that the model has in Python too.
 STAND_IN = 0.99
 RANGE = "reward_min", "reward_max"
-OF_ENVIRONMENTS = *RANGE, "costs"
+OF_ENVIRONMENTS = *RANGE, "costs", "independent"
 SWITCHES = {"yes": "true", "on": "true", "no": "false", "off": "false", "none": "null"}
 
 
@@ -67,16 +73,18 @@ class Model(NamedTuple):
         warm_up: int | None = None,
         window: int | None = None,
         floored: bool | None = None,
+        memory: int | None = None,
     ) -> MDP:
         """The problem, with whichever of these are given in place of its own."""
         problem = self.problem
         if average and discount is not None:
             raise InputError("An average has no discount: learning chooses its own.")
         problem = problem.with_horizon(None) if average and problem.on_host else problem
-        if horizon is None and discount in (None, 1) and not average:
-            horizon = self.time_limit
+        limit = (
+            self.time_limit if horizon is None and discount in (None, 1) and not average else None
+        )
         if discount is None and not self.has_discount:
-            if horizon is None and not average:
+            if horizon is None and limit is None and not average:
                 raise InputError(
                     f"{self.name} has no discount of its own. Give one, such as --discount 0.99, "
                     "or a --horizon, or --average."
@@ -89,6 +97,8 @@ class Model(NamedTuple):
         elif (warm_up, window) != (None, None):
             raise InputError("A warm-up and a window are for an average. Add --average.")
         problem = problem if horizon is None else problem.with_horizon(horizon)
+        problem = problem if limit is None else problem.with_time_limit(limit)
+        problem = problem if memory is None else problem.with_memory(memory)
         if getattr(self.problem, "return_range", None) is not getattr(
             problem, "return_range", None
         ):
@@ -122,15 +132,19 @@ def named_model(text: str, seed: int | None = None, folder: Path | None = None) 
         return Model(text, make(**options))
     if family == "gymnasium":
         return _from_environment(text, name, _with_range(options))
-    if family == "gymnax":
+    if family in ADAPTERS:
         if "horizon" in options:
             raise InputError("Give the horizon with --horizon, not as an option of the model.")
-        timed = from_gymnax(name, **_with_range(options))
-        return Model(text, timed.with_horizon(None).with_discount(STAND_IN), False, timed.horizon)
+        made = ADAPTERS[family](name, discount=1.0, **_with_range(options))
+        return Model(text, made.with_horizon(None).with_discount(STAND_IN), False, made.horizon)
     if not (Path(source).exists() or Path(source).suffix):
         if re.fullmatch(r"\w+-v\d+", source):
             raise InputError(f"Name its library too: gymnasium:{source} or gymnax:{source}.")
-        check_choice("model", family, [*BUILT_IN, "gymnasium:NAME", "gymnax:NAME", "FILE.csv"])
+        check_choice(
+            "model",
+            family,
+            [*BUILT_IN, "gymnasium:NAME", "gymnax:NAME", "jumanji:NAME", "FILE.csv"],
+        )
     return Model(text, *_from_file(source, options))
 
 
@@ -221,7 +235,7 @@ def _with_range(options: dict[str, Any]) -> dict[str, Any]:
 
 def _from_environment(text: str, source: Any, options: dict[str, Any]) -> Model:
     problem = from_gymnasium(source, discount=STAND_IN, **options)
-    if problem.horizon is None:
+    if not (problem.horizon or (problem.on_host and problem.runner.findings.longest)):
         return Model(text, problem, False)
     return Model(text, problem.with_discount(1.0))
 

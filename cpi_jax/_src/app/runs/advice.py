@@ -2,16 +2,22 @@
 
 import math
 
+from cpi_jax._src.app.runs.hidden_state import hides_state
 from cpi_jax._src.app.runs.result import Result, in_units
 from cpi_jax._src.app.runs.wording import gain_noun
 from cpi_jax._src.gate.state import Setback
 from cpi_jax._src.interfaces.algorithm import Review
+from cpi_jax._src.world.checks import samples_of
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.table import TabularMDP
 
 NO_SIGNAL = (
     "Every rollout of the first policy had the same return, so there may be no reward signal to "
     "learn from. Try wider restarts."
+)
+HIDDEN = (
+    " The observation seems to hide the state: earlier steps tell what comes next better than it "
+    "does. Try with_memory(8), or --memory 8."
 )
 OFFSET_RATIO = 1000
 TEST_SHARE = 0.2  # Of a budget, what a closing test can count on.
@@ -44,9 +50,15 @@ def advise(problem: MDP, review: Review, result: Result, budget: int) -> str:
             f" Proposals rejected for NaN or an action that is not allowed: {review.broken}. "
             "Lower the learning rate, or mend the chooser."
         )
+    if _may_hide_state(problem) and hides_state(samples_of(problem) or [], problem.layout):
+        why += HIDDEN
     if review.has_candidate and review.gain > 0:
         why += " The unproved policy is the result's `candidate`, which `certify` can test."
     return why
+
+
+def _may_hide_state(problem: MDP) -> bool:
+    return not problem.memory and (problem.on_host or getattr(problem, "observe", None) is not None)
 
 
 def lacks_signal(problem: MDP, review: Review) -> bool:

@@ -26,7 +26,7 @@ def behaviour(problem: Problem, policy: Policy) -> jax.Array:
     def step(carry: tuple[Any, jax.Array], time: jax.Array) -> Any:
         noise = first.after(time)
         state = select(carry[1], restart(noise), carry[0])
-        view = problem.views(state, None if problem.horizon is None else noise.time)
+        view = problem.views(state, None if problem.season is None else noise.time)
         action = act(noise, view)
         successor, reward, ended = jax.vmap(problem.transition)(noise, state, action)
         last = ended | happens(noise.word(LENGTH), 1 - f32(problem.discount))

@@ -7,7 +7,7 @@ import numpy as np
 
 from cpi_jax._src.app.runs.compiled import Compiler
 from cpi_jax._src.app.runs.evaluate import own_key
-from cpi_jax._src.app.runs.report import certificate_of
+from cpi_jax._src.app.runs.report import certificate_of, with_assumptions
 from cpi_jax._src.app.runs.result import Comparison
 from cpi_jax._src.base.control import driven_by
 from cpi_jax._src.base.count import LARGEST
@@ -57,7 +57,7 @@ def certify(
     Returns:
         A `Comparison`, whose `verdict` is "better", "worse" or "undecided".
     """
-    problem = as_problem(problem)
+    problem = as_problem(problem, baseline, candidate)
     policies = [as_policy(problem, baseline), as_policy(problem, candidate)]
     problem.require_samplable()
     margin, delta = check_number("margin", margin), check_number("delta", delta, 1e-30, 1, "[)")
@@ -65,7 +65,7 @@ def certify(
     budget = check_count("budget", usual if budget is None else budget, 1, LARGEST)
     gain_from = check_choice("gain_from", gain_from, SOURCES)
     forget()
-    with driven_by(Compiler((problem, policies), budget)):
+    with problem.in_use(), driven_by(Compiler((problem, policies), budget)):
         world, meter = World(problem), Meter.of(own_key(seed, "certify", policies), budget)
         claim = Claim(world.source(start=gain_from == "start"), policies[0], f32(margin))
         aim = Aim(f32(budget), f32(budget), f32(0), np.True_)
@@ -93,12 +93,14 @@ def certify(
         )
     if found.long_run is not None and verdict == "better":
         claims = claims._replace(looked_ahead=found.long_run.length)
-    for note in problem.remarks + doubt:
+    for note in doubt:
         warnings.warn(note, stacklevel=2)
     pairs, open_ = int(found.outlook.gains.samples), verdict == "undecided" and not doubt
     return Comparison(
         verdict=verdict,
-        certificate=certificate_of(terms, claims, updates=None),
+        certificate=with_assumptions(
+            certificate_of(terms, claims, updates=None), problem, policies
+        ),
         margin=margin,
         gain=float(found.value[0]) if pairs else None,
         gain_at_most=min(float(found.upper[0]), farthest),
@@ -106,7 +108,7 @@ def certify(
         pairs=pairs,
         simulator_steps=int(meter.spent),
         steps_needed=max(float(needed), 1.5 * budget) if open_ and needed < LARGEST else None,
-        warnings=problem.remarks + doubt,
+        warnings=doubt,
     )
 
 

@@ -17,8 +17,10 @@ from cpi_jax._src.base.kernels import devices, on_cpu, splitting_is_off
 from cpi_jax._src.base.machine import PATIENCE
 from cpi_jax._src.base.memory import require_memory
 from cpi_jax._src.base.noise import key_of
-from cpi_jax._src.base.pytree import is_key
+from cpi_jax._src.base.pytree import is_key, parts_of
+from cpi_jax._src.base.staging import Piece, staged
 from cpi_jax._src.engine.lanes import lane_mesh, on_devices
+from cpi_jax._src.world.host.environment import Environment
 
 # In the whole process. A CPU executable holds up to 1,500 memory mappings, and XLA crashes at
 # Linux's limit of 65,530.
@@ -48,10 +50,15 @@ class Prepared(NamedTuple):
 
 
 class Program:
-    """A function under `jit`, with our options for the compiler."""
+    """A function under `jit`, with our options for the compiler.
 
-    def __init__(self, function: Callable[..., Any], *, brief: bool = False) -> None:
-        self._function, self._brief = function, brief
+    If `in_pieces`, its calls to the host are made from Python, between compiled pieces.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], *, brief: bool = False, in_pieces: bool = False
+    ) -> None:
+        self._function, self._brief, self._in_pieces = function, brief, in_pieces
 
     def __call__(self, *arguments: Any) -> Any:
         try:
@@ -66,8 +73,24 @@ class Program:
         settings = jax.enable_x64.value, jax.default_device.value
         kept = _kept(self, structure, tuple(map(_type_of, leaves)), *settings)
         if not kept:
-            kept.append(self._compile(arguments))
+            kept.append((self._staged if self._in_pieces else self._compile)(arguments))
         return kept[0]
+
+    def _staged(self, arguments: tuple[Any, ...]) -> Prepared:
+        def compiling(piece: Piece, shapes: list[Any]) -> Piece:
+            executable = Program(piece, brief=self._brief)._compile(tuple(shapes)).executable
+            return lambda *given: executable.result()(*given)
+
+        traced, results = jax.make_jaxpr(lambda *x: self._function(*x), return_shape=True)(
+            *arguments
+        )
+        run, structure, ready = (
+            staged(traced, compiling),
+            jax.tree.structure(results),
+            Future[Any](),
+        )
+        ready.set_result(lambda *given: jax.tree.unflatten(structure, run(*jax.tree.leaves(given))))
+        return Prepared(ready, results)
 
     def _compile(self, arguments: tuple[Any, ...]) -> Prepared:
         @functools.wraps(self._function)
@@ -102,6 +125,7 @@ class Compiler:
     def __init__(self, constants: Any, steps: float) -> None:
         self._brief = steps < BRIEF
         self._alone = self._brief or calls_host(constants) or not on_cpu()
+        self._in_pieces = any(isinstance(part, Environment) for part in parts_of(constants))
         self._large = {id(x): x for x in jax.tree.leaves(constants) if np.size(x) > LARGE}
         self._copies: dict[tuple[int, bool], Any] = {}
 
@@ -130,7 +154,7 @@ class Compiler:
             # A weak type would be converted anew at each use.
             return np.float32(leaf) if type(leaf) is float and not jax.enable_x64.value else leaf
 
-        return _program(kernel, self._brief, shared), jax.tree.map(put, arguments)
+        return _program(kernel, self._brief, shared, self._in_pieces), jax.tree.map(put, arguments)
 
 
 def _can_share() -> bool:
@@ -145,13 +169,13 @@ def _can_share() -> bool:
 
 
 @functools.cache
-def _program(kernel: Kernel, brief: bool, shared: bool) -> Program:
+def _program(kernel: Kernel, brief: bool, shared: bool, in_pieces: bool) -> Program:
     @functools.wraps(kernel.function)
     def function(*arguments: Any) -> Any:
         used = devices()[: None if shared and not calls_host(arguments) else 1]
         return on_devices(kernel.function, used)(*arguments)
 
-    return Program(function, brief=brief)
+    return Program(function, brief=brief, in_pieces=in_pieces)
 
 
 def _fitting(lowered: Any, options: dict[str, Any]) -> Any:

@@ -68,7 +68,7 @@ def evaluate(
         Exact values, or estimates with intervals. `print` gives a report.
     """
     policies = [policy] if baseline is None else [baseline, policy]
-    problem = as_problem(problem)
+    problem = as_problem(problem, *policies)
     problem = problem if horizon is None else problem.with_horizon(horizon)
     forget()
     if rollouts is None and isinstance(problem, TabularMDP):
@@ -81,9 +81,9 @@ def evaluate(
         problem.require_samplable()
         policies = [as_policy(problem, each) for each in policies]
         effort = 10.0 * rollouts * problem.criterion.steps
-        found = sampled(
-            world_for(problem, rollouts), policies, seed, check_delta(delta), effort, count=rollouts
-        )
+        with problem.in_use():
+            world = world_for(problem, rollouts)
+            found = sampled(world, policies, seed, check_delta(delta), effort, count=rollouts)
     for note in found.warnings:
         warnings.warn(note, stacklevel=2)
     return found
@@ -106,7 +106,7 @@ def sampled(
     """
     problem, known = world._problem, dict(known or {})
     fields: dict[str, Any] = terms_of(problem)
-    fields |= {"evidence": evidence_of(problem), "warnings": problem.remarks}
+    fields |= {"evidence": evidence_of(problem), "warnings": ()}
     fields["counted_steps"] = counted_steps_of(problem)
     with driven_by(Compiler((problem, policies), effort)):
         alike, spent = bool(world.restarts_at_start), 0

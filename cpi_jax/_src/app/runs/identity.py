@@ -21,21 +21,26 @@ from cpi_jax._src.world.table import TabularMDP
 
 Digest = dict[str, Any]
 
-HASHING = 2  # Raise this when the same code gets another hash.
+HASHING = 3  # Raise this when the same code gets another hash.
 
 
 def settings_of(problem: MDP, algorithm: Any) -> dict[str, Any]:
-    return {
-        "discount": float(problem.discount),
-        "start_share": float(problem.start_share),
-        "algorithm": described(algorithm),
-    } | stated_terms(problem)
+    return (
+        {
+            "discount": float(problem.discount),
+            "start_share": float(problem.start_share),
+            "algorithm": described(algorithm),
+        }
+        | stated_terms(problem)
+        | ({"time_limit": True} if problem.time_limit else {})
+    )
 
 
 def stated_terms(problem: MDP) -> dict[str, Any]:
     """Those that the problem has of the terms that format version 1 lacks."""
     names = "horizon", "average", "warm_up", "window"
     terms = {name: getattr(problem, name) for name in names} | {"floored": not problem.bounded}
+    terms["memory"] = problem.memory or None
     terms["costs"] = problem.costs and not isinstance(problem, TabularMDP)
     return {
         name: value for name, value in terms.items() if value is not None and value is not False
@@ -47,12 +52,16 @@ def in_todays_terms(stored: dict[str, Any]) -> dict[str, Any]:
     return {"floored" if name == "asymptotic" else name: value for name, value in stored.items()}
 
 
+def options_of(value: Any) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(value) if not field.name.startswith("_")]
+
+
 def described(value: Any) -> Any:
     """An algorithm, or one of its options, in JSON's types. Functions are named, arrays hashed."""
     if callable(value):
         return getattr(value, "__qualname__", type(value).__name__)
     if dataclasses.is_dataclass(value):
-        options = {f.name: described(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        options = {f.name: described(getattr(value, f.name)) for f in options_of(value)}
         return {"type": type(value).__name__} | options
     if isinstance(value, tuple | list):
         return [described(item) for item in value]
@@ -72,15 +81,20 @@ def digest_of(problem: MDP, first: Policy) -> Digest:
     if isinstance(problem, TabularMDP):
         return {"hash": _hash_table(problem, first), "terms": stated_terms(problem)}
     if isinstance(problem, Environment):  # Its code may be mended, if it behaves as it did.
-        spaces = repr((problem.layout, problem.num_actions, problem.box)).encode()
+        spaces, findings = repr(problem.layout).encode(), problem.runner.findings
+        moments = [moment for episode in findings.witnesses for moment in episode.moments]
+        inputs = np.array([problem.layout.inputs(moment.observation) for moment in moments])
+        numbers = inputs, np.array([moment.outcome for moment in moments])
+        summary = [float(f(x).mean()) for x in numbers for f in (np.positive, abs)]
         return {
             "hash": hashlib.sha256(spaces + _hash_simulator(problem, first).encode()).hexdigest(),
             "terms": stated_terms(problem),
-            "behaviour": problem.findings.behaviour,
+            "traced_by": [HASHING],
+            "episodes": [] if findings.recipe.independent else summary,
         }
     problem = problem.frozen()
     # A rule in Python may be random, and has a digest of its own behaviour.
-    acting = UniformPolicy(problem.num_actions, problem.box) if calls_host(first) else first
+    acting = UniformPolicy(problem.space) if calls_host(first) else first
     return {
         "hash": _hash_simulator(problem, first),
         "terms": stated_terms(problem),
@@ -105,7 +119,8 @@ def same_digest(one: Digest, other: Digest) -> bool:
         return False
     if one.get("traced_by") == other.get("traced_by") and one["hash"] != other["hash"]:
         return False
-    ours, theirs = (digest.get("behaviour", []) for digest in (one, other))
+    kinds = sorted({"behaviour", "episodes"} & one.keys() & other.keys())
+    ours, theirs = ([x for kind in kinds for x in digest[kind]] for digest in (one, other))
     return len(ours) == len(theirs) and np.allclose(ours, theirs, rtol=1e-4, atol=1e-6)
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from cpi_jax._src.app.runs.identity import described, in_todays_terms
+from cpi_jax._src.app.runs.identity import described, in_todays_terms, options_of
+from cpi_jax._src.base.freeze import calls_host
 from cpi_jax._src.choosers.learned import PolicySearch
 from cpi_jax._src.gate.state import State
 from cpi_jax._src.methods.cpi import CPI
@@ -40,14 +41,21 @@ ADDED = "learner.rounds", "learner.warm_up"  # Version 1 lacks these.
 
 
 def defaults_in(version: int) -> dict[str, Any]:
-    """Those of `cpi` that have changed since. What was begun with them keeps them."""
-    return {"chooser": "policy-search", "first_order": True} if version == 1 else {}
+    """Those that have changed since. What was begun with them keeps them."""
+    first = {"chooser": "policy-search", "first_order": True} if version == 1 else {}
+    return first | {"networks": 2}
 
 
 def with_defaults(inputs: Inputs, defaults: Mapping[str, Any]) -> Inputs:
     problem, algorithm = inputs.problem, inputs.algorithm
     if "start_share" in defaults:
         problem = problem.with_restart(defaults["start_share"])
+    if "networks" in defaults:  # They saw the step under a time limit, and knew no rows or lists.
+        problem, algorithm = problem._replace(time_limit=None), algorithm._sized_for(2**62)
+        problem = problem if isinstance(problem, TabularMDP) else problem._replace(itemised=False)
+        problem = problem._replace(rounded=not problem.space.count) if problem.on_host else problem
+        if problem.space != inputs.first.space:
+            inputs = inputs._replace(first=inputs.first._replace(space=problem.space))
     if isinstance(algorithm, CPI):
         stored = {name: defaults.get(name) for name in ("gain_from", "first_order")}
         stored["chooser"] = PolicySearch() if "chooser" in defaults else None
@@ -94,7 +102,8 @@ def _gate_arrays(old: dict[str, Any], state: State, problem: MDP) -> dict[str, A
     start_gain = gain if problem.restarts_at_start() else start_gain
     new = {"gain_at_least": np.maximum(start_gain, 0) if state.gain_from == "start" else gain}
     new["start_gain_at_least"] = start_gain
-    if not problem.bounded:  # They were asymptotic.
+    # They were asymptotic, or not from episodes of the plain loop.
+    if not problem.bounded or calls_host((problem, state.first)):
         new = {"gain_at_least": 0 * gain, "history.gain_at_least": np.nan * old["history.alpha"]}
         new["start_gain_at_least"] = np.where(old["updates"], -np.inf, 0)
     if old["first_order_gain_at_most"] * (1 - problem.discount) >= 0.999 * problem.return_width():
@@ -133,5 +142,5 @@ def with_new_options(saved: Any, value: Any) -> Any:
         field.name: with_new_options(saved[field.name], getattr(value, field.name))
         if field.name in saved
         else described(field.default)
-        for field in dataclasses.fields(value)
+        for field in options_of(value)
     }

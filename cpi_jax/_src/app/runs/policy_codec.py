@@ -15,14 +15,16 @@ import numpy as np
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.freeze import source_of
 from cpi_jax._src.policies.function import FunctionPolicy, UniformPolicy
-from cpi_jax._src.policies.gaussian import Gaussian
+from cpi_jax._src.policies.items import Items
 from cpi_jax._src.policies.mixture import Mixture
-from cpi_jax._src.policies.networks import MLP, Actor, Greedy, Network, Scored, Softmax
+from cpi_jax._src.policies.networks import MLP, Network
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.policies.schedule import Schedule
+from cpi_jax._src.policies.scored import Actor, Greedy, Scored
 from cpi_jax._src.policies.table import TablePolicy
-from cpi_jax._src.world.actions import Box
-from cpi_jax._src.world.layout import Layout
+from cpi_jax._src.runtime.layout import Layout
+from cpi_jax._src.world.spaces.product import space_for, space_of
+from cpi_jax._src.world.spaces.space import Space
 
 Node = dict[str, Any]
 
@@ -45,10 +47,11 @@ class Encoder:
 
     def _node(self, policy: Policy) -> Node:
         actions: Node = {"num_actions": policy.action_count}
-        if policy.action_box:
-            actions["box"] = self._array(np.array(policy.action_box, np.float32))
+        if not policy.action_count:
+            actions["slots"] = Layout((), policy.space.slots).to_dict()["slots"]
         if isinstance(policy, Scored):
-            actions |= {"softmax": isinstance(policy, Softmax), "horizon": policy.horizon}
+            actions |= {"softmax": isinstance(policy, Actor), "horizon": policy.horizon}
+            actions["memory"] = policy.memory
         if isinstance(policy, Actor) and policy.greedy is not None:
             actions["greedy"] = self._array(policy.greedy)
         match policy:
@@ -64,6 +67,8 @@ class Encoder:
             case Scored(network=MLP() as network):
                 features = network.features and self._code("features", network.features)
                 shape = {"hidden": list(network.hidden), "features": features}
+                if isinstance(network, Items):
+                    shape["rows"] = network.spans
                 return {"kind": "mlp", **shape, "params": self._tree(policy.params), **actions}
             case Scored(network=Network() as network):
                 apply, params = self._code("apply", network.apply), self._tree(policy.params)
@@ -132,32 +137,47 @@ class Decoder:
         self._arrays, self._given = arrays, given
 
     def policy(self, node: Node) -> Policy:
-        layout = node.get("layout") and Layout.from_dict(node["layout"])
-        return self._node(node)._replace(_layout=layout)
+        policy, layout = self._node(node), node.get("layout")
+        return policy._replace(
+            _layout=layout and Layout.from_dict(_with_slots(layout, policy.space))
+        )
+
+    def _space(self, node: Node) -> Space:
+        if "slots" in node:
+            return space_for(Layout.from_dict({"slots": node["slots"]}).slots)
+        return space_of(
+            node.get("num_actions", 1), self._arrays[node["box"]] if "box" in node else None
+        )
 
     def _node(self, node: Node) -> Policy:
-        box = Box.of(self._arrays[node["box"]]) if "box" in node else None
+        space = self._space(node)
         greedy = jnp.asarray(self._arrays[node["greedy"]]) if "greedy" in node else None
-        scored: Any = functools.partial(Softmax, greedy=greedy) if node.get("softmax") else Greedy
-        scored = functools.partial(Gaussian, greedy=greedy, box=box) if box else scored
-        scored = functools.partial(scored, horizon=node.get("horizon"))
+        scored: Any = Greedy
+        if node.get("softmax") or not space.count:
+            scored = functools.partial(Actor, greedy=greedy)
+        scored = functools.partial(
+            scored, horizon=node.get("horizon"), memory=node.get("memory", 0)
+        )
         match node["kind"]:
             case "table":
                 return TablePolicy(self._arrays[node["table"]])  # type: ignore[arg-type]
             case "schedule":
                 return Schedule(self._arrays[node["actions"]], node["num_actions"])
             case "uniform":
-                return UniformPolicy(node["num_actions"], box)
+                return UniformPolicy(space)
             case "function":
                 function, params = self._given[node["function"]], self._tree(node["params"])
-                return FunctionPolicy(function, node["num_actions"], params, box=box)
+                return FunctionPolicy(function, space, params)
             case "mlp":
                 features = node["features"] and self._given[node["features"]]
                 network = MLP(tuple(node["hidden"]), features=features)
-                return scored(network, self._tree(node["params"]), node["num_actions"])
+                if "rows" in node:
+                    spans = tuple(map(tuple, node["rows"]))
+                    network = Items(network.hidden, count=space.count, spans=spans)
+                return scored(network, self._tree(node["params"]), space)
             case "network":
                 own = Network(_already_trained, self._given[node["apply"]])
-                return scored(own, self._tree(node["params"]), node["num_actions"])
+                return scored(own, self._tree(node["params"]), space)
             case "mixture":
                 first, stack = self.policy(node["first"]), self.policy(node["components"])
                 if isinstance(stack, TablePolicy):  # Its first axis is the capacity.
@@ -185,6 +205,16 @@ class Decoder:
                 f"saved ones, but has {structure.num_leaves}."
             )
         return structure.unflatten(self._tree({"array": name}) for name in node["leaves"])
+
+
+def _with_slots(layout: Node, space: Space) -> Node:
+    """Format version 2 has only the dtype of an environment's actions, and the first of them."""
+    if "slots" in layout:
+        return layout
+    (slot,), first, kind = space.slots, layout["first_action"], layout["action_dtype"]
+    ends = {name: tuple(x + first for x in getattr(slot, name)) for name in ("low", "high")}
+    slot = slot._replace(dtype=kind or slot.dtype, **ends)  # type: ignore[arg-type]
+    return layout | {"slots": [slot._asdict()], "of_gymnasium": kind is not None}
 
 
 def _already_trained(key: jax.Array, observation: Any) -> Any:

@@ -23,15 +23,21 @@ from cpi_jax._src.app.runs.result import (
 )
 from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.errors import InputError
+from cpi_jax._src.base.freeze import frozen_in
 from cpi_jax._src.base.pytree import is_traced, take
 from cpi_jax._src.gate.world import World
 from cpi_jax._src.interfaces.algorithm import REPORT_SHARE, REPORT_STEPS, Claims, Stop
 from cpi_jax._src.methods.driver import Inputs, Run
+from cpi_jax._src.policies.python_rule import PythonRule
+from cpi_jax._src.world.host.environment import Environment
+from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.table import TabularMDP
 from cpi_jax._src.world.terms import Terms
 
 Returns = Sequence[Sequence[float]]  # J_D and J_μ after each update.
 
+VOUCHED = "You gave independent=True, so their independence was not checked."
+AS_GIVEN = "The rule has no reset, so each episode began with its memory as you gave it."
 CONTRADICTION = (
     "The final evaluation found less gain than was claimed. If the assumptions hold, that "
     "happens in under a share δ of runs. Do not rely on this run, and check that your functions "
@@ -76,6 +82,7 @@ def result_of(inputs: Inputs, run: Run, returns: Returns | None, seed: int, budg
         **vars(dataclasses.replace(report, warnings=notes)),
         settings={"seed": int(seed), "budget": budget} | settings_of(problem, algorithm),
         advice=advice,
+        certificate=certificate and with_assumptions(certificate, problem, [inputs.first]),
         history=result.history if unchanged else _ending_with(result.history, report),
     )
 
@@ -141,9 +148,19 @@ def certificate_of(terms: Terms, claims: Claims, updates: int | None) -> Certifi
         unseen_share=unseen,
         break_even=gain / unseen if unseen and gain > 0 else None,
         counted_steps=counted_steps_of(terms),
+        whole_episodes=terms.counts_whole_episodes,
         looked_ahead=int(claims.looked_ahead) if claims.looked_ahead > 0 else None,
         **terms_of(terms),
     )
+
+
+def with_assumptions(certificate: Certificate, problem: MDP, policies: Any) -> Certificate:
+    rules = [code.rule for code in frozen_in(policies) if isinstance(code, PythonRule)]
+    assumed = {
+        VOUCHED: isinstance(problem, Environment) and problem.runner.findings.recipe.independent,
+        AS_GIVEN: any(rule.remembers and not rule.reset for rule in rules),
+    }
+    return dataclasses.replace(certificate, assumptions=tuple(x for x in assumed if assumed[x]))
 
 
 def _keeps_first_policy(run: Run) -> bool:

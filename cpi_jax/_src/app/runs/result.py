@@ -1,5 +1,6 @@
 """What a run returns to the user: plain numbers, in their own units."""
 
+import copy
 import dataclasses
 import math
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,11 @@ from cpi_jax._src.app.runs import wording
 from cpi_jax._src.base.errors import InputError, check_count
 from cpi_jax._src.gate.world import COUNTED_TAIL
 from cpi_jax._src.methods.driver import Curve
+from cpi_jax._src.policies.plans import plan_of
 from cpi_jax._src.policies.policy import Policy
+from cpi_jax._src.runtime.layout import Layout
+from cpi_jax._src.runtime.plan import PlanAgent
+from cpi_jax._src.runtime.tables import TableAgent
 from cpi_jax._src.stats.bounded import Evidence
 from cpi_jax._src.stats.floored import Floored
 from cpi_jax._src.world.mdp import MDP
@@ -44,6 +49,8 @@ class Certificate:
         break_even: how much more those episodes would have to lose, on average, to cancel it.
         start_floor, start_unseen_share: the same for `start_gain_at_least`.
         horizon, warm_up, window: the steps that count, unless all do.
+        whole_episodes: the simulator ends each episode, and any horizon is its own time limit.
+        assumptions: sentences on what else it rests on, for this problem and these policies.
         counted_steps: the steps of a discounted return that floored evidence is about.
         looked_ahead: under an average, the length of the episodes that did not contradict it.
     """
@@ -69,6 +76,8 @@ class Certificate:
     window: int | None = None
     counted_steps: int | None = None
     looked_ahead: int | None = None
+    whole_episodes: bool = False
+    assumptions: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return wording.describe_certificate(self)
@@ -196,7 +205,7 @@ class Result(Evaluation):
     """The outcome of `solve`. The gains are over the first policy. `print` gives a report.
 
     Attributes:
-        policy: call its `act`, or `export` the result.
+        policy: use it through `agent()` or its own `act`, or `export` the result.
         candidate: the best policy that was found but not proved, or None. `certify` can test it.
         history: each policy that was accepted: `simulator_steps`, `start_return`, `restart_return`,
             `alpha`, and its `gain_at_least`, with that bound's `over`, `gain_from` and `floor`.
@@ -230,6 +239,41 @@ class Result(Evaluation):
     occupancy: np.ndarray | None = dataclasses.field(default=None, repr=False)
     candidate: Policy | None = dataclasses.field(default=None, repr=False)
     _curve: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
+    _rule_record: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
+
+    def agent(self, *, seed: int | None = None) -> PlanAgent | TableAgent:
+        """The policy, ready for a loop of your own. It counts steps, and holds all memory.
+
+        Args:
+            seed: it decides the policy's random choices, if it makes any.
+
+        Returns:
+            An agent. Call its `reset()` before each episode, and `act(observation)` at each step,
+            with `mask=` if the problem has masks and the observation does not hold them. On a
+            table, states and actions are its labels.
+        """
+        if self.probabilities is not None:
+            return self._table_agent(seed)
+        plan = plan_of(self.policy, self.policy._layout or Layout((), self.policy.space.slots))
+        for member in plan.members:
+            if "rule" in member:
+                member["rule"] = rule = copy.copy(member["rule"])
+                known = self._rule_record or {}
+                rule.remembers |= known.get("remembers", False)
+                rule.keeps_logs &= known.get("keeps_logs", True)
+        return PlanAgent(plan, seed).deploy()
+
+    def _table_agent(self, seed: int | None = None) -> TableAgent:
+        states, actions, rows = self.states, self.actions, self.probabilities
+        assert states and actions and rows is not None  # noqa: PT018
+        acting, tables = np.flatnonzero(rows.any(1)), self.step_probabilities
+        if self.schedule is not None:
+            tables = 1.0 * (self.schedule[..., None] == np.arange(len(actions)))
+        entries = [
+            {states[s]: {actions[a]: float(t[s, a]) for a in np.flatnonzero(t[s])} for s in acting}
+            for t in (rows[None] if tables is None else tables)
+        ]
+        return TableAgent(entries, None if tables is None else len(tables), seed)
 
     @property
     def curve(self) -> "pandas.DataFrame":
@@ -245,7 +289,9 @@ class Result(Evaluation):
         return pandas.DataFrame(self._curve, columns=list(Curve.__dataclass_fields__))
 
     def to_dict(self) -> dict[str, Any]:
-        fields = self._json_fields(omit=("policy", "occupancy", "candidate", "_curve"))
+        fields = self._json_fields(
+            omit=("policy", "occupancy", "candidate", "_curve", "_rule_record")
+        )
         certificate = self.certificate and self.certificate._to_dict()
         return fields | {"certificate": certificate, "has_candidate": self.candidate is not None}
 
@@ -303,7 +349,8 @@ def evidence_of(problem: MDP | Terms) -> str:
 
 def counted_steps_of(problem: MDP | Terms) -> int | None:
     """Where a sampled return is cut, if it is discounted and has no range to bound its tail."""
-    if problem.bounded or problem.horizon is not None or problem.window is not None:
+    has_end = problem.horizon or problem.window or problem.counts_whole_episodes
+    if problem.bounded or has_end:
         return None
     return math.ceil(math.log(COUNTED_TAIL) / math.log(max(float(problem.discount), 1e-9)))
 

@@ -17,6 +17,7 @@ from cpi_jax._src.app.runs.exact import Exact, solve_exactly
 from cpi_jax._src.app.runs.progress import watching
 from cpi_jax._src.app.runs.report import curve_of, keeping_steps_to_report, result_of
 from cpi_jax._src.app.runs.result import Result
+from cpi_jax._src.app.runs.rule_record import record_of, rule_in
 from cpi_jax._src.base.control import driven_by
 from cpi_jax._src.base.errors import warn_of_no_effect
 from cpi_jax._src.base.noise import key_of
@@ -81,7 +82,7 @@ def solve(
     driving = functools.partial(driven_by, Compiler(inputs, budget))
     forget()
 
-    with watching(progress) as progress, contextlib.ExitStack() as stack:
+    with watching(progress) as progress, problem.in_use(), contextlib.ExitStack() as stack:
         with driving():
             now = begun(inputs, key)
         raise_for_faults(now.state.meter.faults)
@@ -107,7 +108,12 @@ def solve(
             if now.stop == Stop.RUNNING:
                 state = inputs.algorithm._interrupted(inputs.problem, state)
             run = driver.summed_up(inputs, now._replace(state=state))
-        result = result_of(inputs, run, exact.returns, seed, budget)
+        with problem.in_use():
+            result = result_of(inputs, run, exact.returns, seed, budget)
+        if not isinstance(problem, TabularMDP) and (
+            rule := rule_in(result.policy) or rule_in(result.candidate)
+        ):
+            result = dataclasses.replace(result, _rule_record=record_of(rule, inputs.problem))
         table = isinstance(problem, TabularMDP) and diagnose(inputs.problem, run.policy)  # type: ignore[arg-type]
         settings = result.settings | ({"init": "uniform"} if is_uniform(init) else {})
         policy = jax.device_put(run.policy)

@@ -19,8 +19,10 @@ from cpi_jax._src.app.formats.state_tables import write_policy, write_schedule
 from cpi_jax._src.app.runs.policy_codec import Decoder, Encoder, MissingCode
 from cpi_jax._src.app.runs.report import results_in
 from cpi_jax._src.app.runs.result import Certificate, Result, Update
+from cpi_jax._src.app.runs.rule_record import rule_in
 from cpi_jax._src.base.errors import InputError, warn_of_no_effect
 from cpi_jax._src.methods.driver import Run
+from cpi_jax._src.runtime.rules import Rule
 from cpi_jax._src.world.table import tupled
 
 FORMAT, VERSION = "cpi-jax run", 3
@@ -80,13 +82,14 @@ def encoded(result: Result) -> dict[str, bytes]:
         "policy": policy,
         "code": code,
         "candidate": candidate,
+        "rule": result._rule_record,
         "arrays_sha256": hashlib.sha256(archive.getvalue()).hexdigest(),
     }
     return {ARRAYS: archive.getvalue(), RECORD: json.dumps(record, allow_nan=False).encode()}
 
 
 def load(directory: str | os.PathLike[str], *, code: Mapping[str, Any] | None = None) -> Result:
-    """The result saved in `directory`. This reads data only, and runs nothing.
+    """The result saved in `directory`. It runs no code but a rule that you give, to know it again.
 
     Args:
         directory: what `save` or `--out` wrote, in any release.
@@ -134,11 +137,17 @@ def _load(directory: str | os.PathLike[str], code: Mapping[str, Any] | None) -> 
         curve = {n.removeprefix("curve_"): arrays[n] for n in arrays if n.startswith("curve_")}
         result = _result(record["result"] | {"occupancy": arrays.get("occupancy")}, policy)
         candidate = None if code is None else _candidate(record.get("candidate"), arrays, code)
-        return dataclasses.replace(result, candidate=candidate, _curve=curve)
+        result = dataclasses.replace(
+            result, candidate=candidate, _curve=curve, _rule_record=record.get("rule")
+        )
     except InputError:
         raise
     except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         raise InputError(f"The run in {directory} is damaged: {error!r}") from error
+    rule = rule_in(result.policy) or rule_in(result.candidate)
+    if rule and result._rule_record:
+        Rule(rule).check(result._rule_record, policy._layout)  # type: ignore[union-attr, arg-type]
+    return result
 
 
 def _candidate(saved: Any, arrays: Mapping[str, Any], code: Mapping[str, Any]) -> Any:

@@ -92,20 +92,25 @@ def describe_certificate(certificate: Certificate) -> str:
             far = f"{certificate.looked_ahead:,} steps"
             lines[-1] += f" A few episodes of {far} did not contradict it."
         lines[-1] += " Nothing is proved of later steps."
+    elif certificate.whole_episodes:
+        lines.append("This is about whole episodes, as the simulator ends them.")
     elif steps := certificate.horizon or certificate.counted_steps:
         lines.append(f"This is about the first {steps:,} steps of an episode.")
     of_restarts = certificate.first_order_gain_at_most is not None
     if (of_restarts or certificate.gain_from == "restart") and not _restarts_at_start(certificate):
         lines.append(f"The restart distribution is {certificate.restart}.")
     assumed = "This assumes that the simulator is true to the real system, "
+    more = certificate.assumptions
     if certificate.return_range is None:
-        return _filled("\n".join([*lines, f"{assumed}and that its episodes are independent."]))
+        return _filled(
+            "\n".join([*lines, f"{assumed}and that its episodes are independent.", *more])
+        )
     low, high = certificate.return_range
     assumed += (
         "that its episodes are independent, that no step pays outside its range, and that "
         f"every {noun} lies in [{low:.6g}, {high:.6g}]."
     )
-    return _filled("\n".join([*lines, assumed]))
+    return _filled("\n".join([*lines, assumed, *more]))
 
 
 def describe_comparison(found: Comparison) -> str:

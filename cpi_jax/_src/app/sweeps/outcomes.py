@@ -1,5 +1,6 @@
 """A finished run as the files of its folder. A failure becomes a row like any other."""
 
+import contextlib
 import functools
 import json
 import traceback
@@ -46,7 +47,8 @@ def of_run(spec: RunSpec, inputs: Inputs, end: tuple[Run, Point]) -> Outcome:
             raise InputError("The policy's parameters became NaN or infinite.")
         raise_for_faults(run.state.meter.faults)
         returns = list(zip(points.start_return[1:], points.restart_return[1:], strict=True))
-        result = result_of(inputs, run, returns, spec.seed, budget)
+        with contextlib.closing(problem):
+            result = result_of(inputs, run, returns, spec.seed, budget)
         return _of_result(spec, problem, result, facts, points)
     except InputError as error:
         return of_failure(spec, error, simulator_steps=int(run.simulator_steps), **facts)

@@ -12,7 +12,7 @@ from cpi_jax._src.app.runs.report import keeping_steps_to_report
 from cpi_jax._src.app.sweeps.spec import TERMS, RunSpec, Task
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.methods.driver import Inputs, inputs_of
-from cpi_jax._src.policies.coerce import as_policy
+from cpi_jax._src.policies.coerce import as_policy, as_problem
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.table import TabularMDP
@@ -61,7 +61,7 @@ class Sources:
         init = self._objects.get(("init", task.init or ""), task.init)
         if isinstance(init, str):
             init = named_policy(init, problem, folder=self._folder)
-        problem = problem.frozen()
+        problem = as_problem(problem, init)
         first = as_policy(problem, init)
         digest = digest_of(problem, first)
         if not same_digest(self._digests.setdefault(task, digest), digest):

@@ -24,7 +24,7 @@ from cpi_jax._src.world.mdp import START_SHARES
 SpecLike = str | os.PathLike[str] | Mapping[str, Any]
 
 MAX_RUNS = 1_000_000
-TERMS = "horizon", "average", "warm_up", "window", "floored"
+TERMS = "horizon", "average", "warm_up", "window", "floored", "memory"
 KEYS = (
     *("model", "model_seeds", "discount", "restart", "start", "init", "budget", "seeds", "methods"),
     *TERMS,
@@ -46,6 +46,7 @@ class Task:
     warm_up: int | None = None
     window: int | None = None
     floored: bool | None = None
+    memory: int | None = None
 
     def __str__(self) -> str:
         return ", ".join(f"{name} {value}" for name, value in _given(vars(self)).items())
@@ -161,6 +162,7 @@ def _grid(keys: dict[str, Any], objects: dict[Any, Any], room: int) -> Iterator[
         axis("warm_up", lambda value: check_count("warm_up", value, 0)),
         axis("window", functools.partial(check_count, "window")),
         axis("floored", functools.partial(_switch, "floored")),
+        axis("memory", lambda value: check_count("memory", value, 0) or None),
     ]
     budgets = axis("budget", lambda value: check_count("budget", value, 1, LARGEST))
     methods, seeds = list(_methods(keys["methods"])), _seeds("seeds", keys.get("seeds", 1))

@@ -1,136 +1,168 @@
-"""Copies of one environment, stepped in batches in this process. Imports no JAX.
+"""A learner's steps, on copies of an environment. No claim rests on them. Imports no JAX.
 
-Gymnasium's vector classes do not fit: they cannot leave some copies idle while the others step.
+Gymnasium's vector classes do not fit: they cannot begin each episode by a `restart` of the user's.
 """
 
-import math
-import pickle
-import random
-from collections.abc import Callable, Iterator
+import contextlib
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 
-from cpi_jax._src.base.errors import import_extra
-from cpi_jax._src.world.layout import MASK_KEY, Layout
+from cpi_jax._src.base.reach import Generators
+from cpi_jax._src.runtime.plan import Plan, Seen
+from cpi_jax._src.world.host.player import Episode, Player, Recipe, WatchedAgent, stepped
+from cpi_jax._src.world.host.replay import all_alike
 
-Restart = Callable[[Any, int], tuple[Any, dict[str, Any]]]
-
-
-class Recipe(NamedTuple):
-    """All that a process needs to run an environment. `mask_from` names its convention."""
-
-    make: Callable[[], Any]
-    restart: Restart | None
-    layout: Layout
-    num_actions: int
-    mask_from: str | None
-
-    def reset(self, env: Any, seed: int, wide: bool) -> tuple[Any, dict[str, Any]]:
-        return self.restart(env, seed) if wide and self.restart else env.reset(seed=seed)
-
-    def mask(self, env: Any, observation: Any, info: dict[str, Any]) -> Any:
-        if self.mask_from == "method":
-            return env.get_wrapper_attr("action_masks")()
-        return (observation if self.mask_from == "observation" else info)[MASK_KEY]
+GOLDEN = (5**0.5 - 1) / 2
 
 
-class Order(NamedTuple):
-    """Steps the copies at `slots` by `actions`, or without those resets them by `seeds`."""
+class Walk(NamedTuple):
+    """`length` steps of each of the first `lanes` of `width` walkers.
 
-    bank: str
-    slots: np.ndarray
-    actions: np.ndarray | None = None
-    seeds: np.ndarray | None = None
-    wide: np.ndarray | None = None
+    Attributes:
+        afresh: they all begin new episodes.
+        restart_chance, wide_share: at each step; and of episodes, that begin by `restart`.
+        horizon: where an episode ends, if policies see the step.
+    """
 
-    def part(self, which: np.ndarray) -> "Order":
-        return Order(self.bank, *(x if x is None else x[which] for x in self[1:]))  # type: ignore[arg-type]
+    seed: int
+    width: int
+    lanes: int
+    length: int
+    afresh: bool
+    restart_chance: float
+    wide_share: float
+    horizon: int | None
+    memory: int
 
 
-class Outcomes(NamedTuple):
-    """A row for each slot of an order."""
+class Steps(NamedTuple):
+    """`[length, lanes]`. After a step that is `last`, the lane restarts."""
 
-    records: np.ndarray
-    masks: np.ndarray
-    rewards: np.ndarray
+    inputs: np.ndarray
+    mask: np.ndarray
+    memory: np.ndarray
+    time: np.ndarray
+    action: np.ndarray
+    reward: np.ndarray
+    next_inputs: np.ndarray
+    next_memory: np.ndarray
     terminated: np.ndarray
-    truncated: np.ndarray
-
-    @staticmethod
-    def blank(recipe: Recipe, count: int) -> "Outcomes":
-        records, masks = np.zeros(count, recipe.layout.record), (count, recipe.num_actions)
-        flags = np.zeros((2, count), bool)
-        return Outcomes(records, np.ones(masks, bool), np.zeros(count, np.float32), *flags)
+    last: np.ndarray
 
 
 class Copies:
-    """Each is made when its slot is first used."""
+    """Episodes in progress, one on each of `envs`."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self._banks: dict[str, dict[int, Any]] = {}
+    def __init__(self, recipe: Recipe, envs: list[Any], plan: Plan, walk: Walk) -> None:
+        layout, count = recipe.layout, len(envs)
+        self.recipe, self.envs = recipe, envs
+        width = sum(field.width for field in layout.fields)
+        self._observations: list[Any] = [None] * count
+        self._inputs = np.zeros((count, width), np.float32)
+        self._masks = np.ones((count, sum(layout.counts)), bool)
+        self._memory = np.zeros(
+            (count, walk.memory, width + plan.actions.recalled_size), np.float32
+        )
+        self._time, self._over = np.zeros(count, np.int32), np.ones(count, bool)
+        self._first_cut = np.full(count, np.inf)
 
-    def carry_out(self, order: Order) -> Outcomes:
-        recipe, bank = self._recipe, self._banks.setdefault(order.bank, {})
-        found, slots = Outcomes.blank(recipe, len(order.slots)), order.slots.tolist()
-        records, masks, rewards, terminations, truncations = found
-        columns = list(zip(recipe.layout.fields, recipe.layout.columns(records), strict=True))
-        actions = None if order.actions is None else own_actions(order.actions)
-        for row, slot in enumerate(slots):
-            if actions is None:
-                env = bank[slot] = bank[slot] if slot in bank else fresh_copy(recipe.make)
-                seed, wide = int(order.seeds[row]), bool(order.wide[row])  # type: ignore[index]
-                (observation, info), over = recipe.reset(env, seed, wide), False
+    def walk(self, plan: Plan, walk: Walk, lanes: np.ndarray) -> Steps:
+        """Its first copies serve as those `lanes`, whose random numbers are theirs alone."""
+        rng, count, actions = np.random.default_rng(walk.seed), len(lanes), plan.actions
+        shape = walk.length, walk.width
+        seeds, wide = rng.integers(2**31, size=shape), rng.random(shape) < walk.wide_share
+        cuts, uniform = rng.random(shape) < walk.restart_chance, rng.random((*shape, actions.parts))
+        noise = rng.standard_normal((*shape, len(actions.low)))
+        if walk.afresh:
+            self.interrupt()
+            if walk.horizon and walk.width > 1:  # Or a batch would see only a few steps of it.
+                self._first_cut[:count] = walk.horizon * (1 - lanes * GOLDEN % 1)
+        rows = []
+        for now in zip(*(x[:, lanes] for x in (seeds, wide, cuts, uniform, noise)), strict=True):
+            for lane in np.flatnonzero(self._over[:count]):
+                self._reset(plan, lane, int(now[0][lane]), now[1][lane])
+            arrays = self._inputs, self._masks, self._time, self._memory
+            seen = Seen(None, *(array[:count].copy() for array in arrays))
+            if in_batches(plan):
+                flat = actions.drawn(plan.chances(plan.members[0], seen), *now[3:])
+                given = plan.layout.actions(flat)
             else:
-                env = bank[slot]
-                observation, rewards[row], terminated, truncated, info = env.step(actions[row])
-                if over := terminated or truncated:
-                    terminations[row], truncations[row] = terminated, truncated
-            for field, column in columns:
-                column[row] = field.within(observation) if field.path else observation
-            if recipe.mask_from and not over:
-                masks[row] = recipe.mask(env, observation, info)
-        return found
+                alone = Seen(self._observations[0], *(array[0] for array in seen[1:]))
+                given = [plan.act(alone, rng)]
+                flat = plan.layout.flat(given[0])[None]
+            rows.append(self._step(plan, walk, seen, flat, given, now[2]))
+        return Steps(*map(np.stack, zip(*rows, strict=True)))
+
+    def interrupt(self) -> None:
+        self._over[:] = True
+
+    def _reset(self, plan: Plan, lane: Any, seed: int, wide: bool) -> None:
+        observation, info = self.recipe.reset(self.envs[lane], seed, wide)
+        for rule in plan.rules:
+            rule.begin()
+        self._observations[lane], self._time[lane], self._memory[lane] = observation, 0, 0
+        self._inputs[lane] = plan.layout.inputs(observation)
+        self._see_mask(lane, info)
+
+    def _step(
+        self, plan: Plan, walk: Walk, seen: Seen, flat: np.ndarray, given: list[Any], cut: Any
+    ) -> Steps:
+        layout, count = plan.layout, len(given)
+        outcomes = list(map(stepped, self.envs, given))
+        for lane, (observation, _, terminated, truncated, info) in enumerate(outcomes):
+            if not terminated:  # What is seen after the end need not be in the space.
+                self._observations[lane] = observation
+            if not (terminated or truncated):
+                self._see_mask(lane, info)
+        columns = [np.array(list(map(f.within, self._observations[:count]))) for f in layout.fields]
+        inputs = layout.encoded(columns)
+        memory = plan.remembering(seen.memory, seen.inputs, flat) if walk.memory else seen.memory
+        _, rewards, ended, truncated, _ = zip(*outcomes, strict=True)
+        time = seen.step + 1
+        # Where policies see the step, the horizon is a true ending. A time limit never is.
+        terminated = np.array(ended, bool) | (time == walk.horizon)
+        last = terminated | np.array(truncated, bool) | cut | (time >= self._first_cut[:count])
+        self._first_cut[:count][last] = np.inf
+        self._inputs[:count], self._memory[:count] = inputs, memory
+        self._time[:count], self._over[:count] = time, last
+        before = seen.inputs, seen.mask, seen.memory, seen.step
+        return Steps(*before, flat, np.array(rewards), inputs, memory, terminated, last)
+
+    def _see_mask(self, lane: Any, info: dict[str, Any]) -> None:
+        if self.recipe.layout.masked:
+            mask = self.recipe.mask(self.envs[lane], self._observations[lane], info)
+            self._masks[lane] = self.recipe.layout.mask(mask)
 
 
-def own_actions(actions: np.ndarray) -> list[Any]:
-    """Python's integers are far quicker for an environment to check than NumPy's."""
-    return actions.tolist() if actions.ndim == 1 else list(actions)
+def in_batches(plan: Plan) -> bool:
+    return [member["kind"] for member in plan.members] == ["network"]
 
 
-def fresh_copy(make: Callable[[], Any]) -> Any:
-    """With no time limit, since the horizon is ours to keep.
-
-    If making it seeds a global generator, every new copy would replay the same draws.
-    """
-    before = _global_states()
-    env = make()
-    reseeds: list[Callable[[], None]] = [np.random.seed, random.seed]
-    for reseed, old, new in zip(reseeds, before, _global_states(), strict=True):
-        if old != new:
-            reseed()
-    for limit in _time_limits(env):
-        limit.own_limit, limit._max_episode_steps = limit._max_episode_steps, math.inf
+def fresh_copy(recipe: Recipe, seed: int) -> Any:
+    """With its own random numbers, even if it seeds a generator once."""
+    env = recipe.make() if recipe.make else cloudpickle.loads(cloudpickle.dumps(recipe.instance))
+    Generators(env).seed(seed)
     return env
 
 
-def time_limit(env: Any) -> int | None:
-    """The steps that it allows, or allowed before it became a `fresh_copy`."""
-    limits = (vars(each).get("own_limit", each._max_episode_steps) for each in _time_limits(env))
-    return min(map(int, limits), default=None)
+def can_be_copied(recipe: Recipe, witnesses: list[Episode]) -> bool:
+    """Whether a copy plays as the original does, while another is stepped in between."""
+    plan, copying = recipe.at_random(), recipe._replace(make=lambda: fresh_copy(recipe, 0))
+    with contextlib.ExitStack() as stack:
+        try:
+            one, other = (
+                stack.enter_context(contextlib.closing(Player(copying))) for _ in range(2)
+            )
+        except Exception:
+            return False
 
+        def disturb() -> None:
+            if agent.step in (0, 2):
+                other.play(plan, [witnesses[-1].job._replace(seed=agent.step, most=3)])
 
-def _time_limits(env: Any) -> list[Any]:
-    kind = import_extra("gymnasium").wrappers.TimeLimit
-    return [wrapper for wrapper in wrappers_of(env) if isinstance(wrapper, kind)]
-
-
-def wrappers_of(env: Any) -> Iterator[Any]:
-    while isinstance(env, import_extra("gymnasium").Wrapper):
-        yield env
-        env = env.env
-
-
-def _global_states() -> tuple[bytes, Any]:
-    return pickle.dumps(np.random.get_state(legacy=False)), random.getstate()  # noqa: NPY002
+        agent = WatchedAgent(plan, disturb)
+        with one.borrowed(plan):
+            found = [one.episode(agent, each.job, each.job.most) for each in witnesses]
+        return recipe.independent or all_alike(recipe.layout, witnesses, found)

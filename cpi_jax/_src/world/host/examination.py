@@ -1,48 +1,30 @@
-"""A few episodes of a new environment, to see whether its copies give independent samples."""
+"""Some episodes of a new environment under random actions: what it is like, and if it is sound."""
 
+import contextlib
 import dataclasses
-import functools
-import hashlib
-import itertools
 import pickle
-import random
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import time
+from typing import Any
+from unittest import mock
 
 import numpy as np
 
-from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.base.purity import generators_of
-from cpi_jax._src.world.actions import Box
-from cpi_jax._src.world.host.copies import (
-    Outcomes,
-    Recipe,
-    Restart,
-    fresh_copy,
-    own_actions,
-    time_limit,
-)
-from cpi_jax._src.world.host.spaces import actions_of, fields_of, mask_convention
-from cpi_jax._src.world.layout import Layout
+from cpi_jax._src.base.errors import InputError, import_extra
+from cpi_jax._src.base.reach import Generators, state_of
+from cpi_jax._src.world.host.player import Episode, Job, Player, Recipe, WatchedAgent
+from cpi_jax._src.world.host.replay import all_alike, layers_of, replay
 
-STEPS, LONGEST, STARTS = 64, 1000, 64
-FEWEST_ROUNDS, MOST_ROUNDS, SEEDS = 3, 40, 16
-USE_THE_SEED = (
-    "Have `reset` call super().reset(seed=seed) and set the whole state, and take all randomness "
-    "from self.np_random. A `restart` must pass its seed to `reset`."
-)
-SHARED = (
-    "`reset` does not start afresh: an episode depends on those before it, in the same way in "
-    "every copy of the environment. That is so if its generator is seeded once, or copied. "
-    f"Episodes would not be independent, and no bound would hold. {USE_THE_SEED}"
-)
+EPISODES, STEPS, SEARCHED_STEPS = 32, 1024, 20_000  # The last is to find where episodes end.
+STARTS, RESETS, RESET_SECONDS = 64, 1000, 1.0
+WITNESSES, WITNESSED_STEPS = 4, 32
 UNLIKE = (
-    "Two copies of the environment differ, although they get the same seeds and actions. Give a "
-    "function that makes the same environment every time; draw whatever varies in `reset`."
+    "Two environments from the function differ, although they get the same seeds and actions. "
+    "Draw whatever varies in `reset`. If one environment is meant, make it, and give that object."
 )
 REPEATS = (
-    "The environment repeats {}, whatever the seed. If it is meant to be random, every figure and "
-    f"bound is about that one draw, and says nothing of others. {USE_THE_SEED}"
+    "The environment draws the same random numbers whatever the seed, so every result would be "
+    "about that one draw. Have `reset` call super().reset(seed=seed), with the seed that it is "
+    "given, and take all randomness from self.np_random."
 )
 
 
@@ -51,191 +33,134 @@ class Findings:
     """What the episodes showed.
 
     Attributes:
-        truncates_at: the step at which it truncated an episode by itself.
-        self_contained: an episode depends only on its seed and actions.
-        starts, walk: observations from μ and from D, alternately; and those of a random walk.
-        behaviour: numbers by which to know it again, unless they would vary.
+        limit: the steps after which it truncates every episode, if there is such a number.
+        longest: the steps of the longest episode that ended, if any did.
+        episodes, starts: recorded whole, and for one step. Starts are from μ and D, alternately.
+        witnesses: short episodes by which to know it again.
     """
 
     recipe: Recipe
-    box: Box | None
-    truncates_at: int | None
-    self_contained: bool
-    starts: Outcomes
-    walk: Outcomes
-    behaviour: list[float]
-    remarks: tuple[str, ...]
+    limit: int | None
+    longest: int | None
+    episodes: list[Episode]
+    starts: list[Episode]
+    witnesses: list[Episode]
+    step_seconds: float
 
 
-class Walk(NamedTuple):
-    """Episodes under fixed random actions. `streams` has the generators that the first drew on."""
-
-    seen: list[tuple[Any, Any]]
-    rewards: list[float]
-    truncated_at: int | None
-    streams: set[bytes]
-
-    @property
-    def digest(self) -> bytes:
-        arrays = [np.asarray(x, float) for each, _ in self.seen for x in each]
-        return hashlib.sha256(
-            b"".join(x.tobytes() for x in [*arrays, np.array(self.rewards)])
-        ).digest()
-
-
-class Source(NamedTuple):
-    walk: Walk
-    reproducible: bool
-    self_contained: bool
-    remark: str | None
-
-
-def examine(make: Callable[[], Any], restart: Restart | None) -> Findings:
-    one, other = fresh_copy(make), fresh_copy(make)
-    if one.unwrapped is other.unwrapped:
-        raise InputError("The function must make a new environment at every call.")
-    (count, box), space = actions_of(one.action_space), one.action_space
-    fields = tuple(fields_of(one.observation_space))
-    layout = Layout(fields, False, space.dtype.name, int(getattr(space, "start", 0)))
-    if not isinstance(first := one.reset(seed=0), tuple) or len(first) != 2:
-        raise InputError("`reset` must return (observation, info), as Gymnasium asks.")
-    mask_from = mask_convention(one, *first)
-    recipe = Recipe(make, restart, layout, count, mask_from)
-
-    sources = [_examine_source(recipe, box, wide) for wide in [False, True][: 1 + bool(restart)]]
-    walk, reproducible = sources[0].walk, sources[0].reproducible
-    long = _walk(recipe, box, False, one, 0, min(time_limit(one) or LONGEST, LONGEST))
-    starts = [_seen(recipe, one, *recipe.reset(one, n, n % 2 == 0)) for n in range(STARTS)]
-    # A rule must get what the environment gives, which is often finer than what it declares.
-    arrays = zip(*(each for each, _ in long.seen + starts), strict=True)
-    kinds = [
-        np.result_type(f.dtype, *{x.dtype for x in a}) for f, a in zip(fields, arrays, strict=True)
-    ]
-    fields = tuple(f._replace(dtype=kind.name) for f, kind in zip(fields, kinds, strict=True))
-    layout = dataclasses.replace(layout, fields=fields, masked=mask_from is not None)
-    recipe = recipe._replace(layout=layout)
-    walked, begun = _rows(recipe, walk.seen), _rows(recipe, starts)
-    summary = [layout.encoded(layout.columns(x.records)) for x in (walked, begun)]
-    summary.append(np.array(walk.rewards))
-    return Findings(
-        recipe=recipe,
-        box=box,
-        truncates_at=long.truncated_at,
-        self_contained=all(source.self_contained for source in sources),
-        starts=begun,
-        walk=walked,
-        behaviour=[float(f(x).mean()) for x in summary for f in (np.positive, abs)] * reproducible,
-        remarks=tuple(dict.fromkeys(source.remark for source in sources if source.remark)),
-    )
-
-
-def _examine_source(recipe: Recipe, box: Box | None, wide: bool) -> Source:
-    """The episodes that `reset` begins, or if `wide` those that the user's restart does."""
-    walk = functools.partial(_walk, recipe, box, wide)
-    one, other, *spares = copies = [fresh_copy(recipe.make) for _ in range(4)]
-    for env in copies:  # As the two copies of a pair are left, in step.
-        env.reset(seed=0)
-
-    walks = [walk(one, 1)]
-    reproducible = _compare_copies(walk, one, other, walks[0])
-    while len(walks) < 2 or (len(walks) < SEEDS and walks[-1].digest == walks[0].digest):
-        walks.append(walk(one, 1 + len(walks)))
-    remark = None
-    if walks[0].streams & walks[1].streams:
-        remark = REPEATS.format("the same random numbers in every episode")
-    elif walk(spares[0], 1).streams & walk(spares[1], 2).streams:
-        raise InputError(SHARED)  # Other randomness hid it from the comparison of copies.
-    elif walks[-1].digest == walks[0].digest and not walks[0].streams:
-        remark = REPEATS.format("one episode")
-    alone = reproducible and walk(one, 1, disturbed=other).digest == walks[0].digest
-    return Source(walks[0], reproducible, alone, remark)
-
-
-def _compare_copies(walk: Callable[..., Walk], one: Any, other: Any, first: Walk) -> bool:
-    """Whether a seed decides the episodes. It is no fault if they are random in another way."""
-    pairs = [(first.digest, walk(other, 1).digest)]
-    while len(pairs) < MOST_ROUNDS:  # A pattern that lasts this long is no accident.
-        pairs.append((walk(one, 1).digest, walk(other, 1).digest))
-        in_step, steady = all(a == b for a, b in pairs), len(set(pairs)) == 1
-        if in_step == steady and (not steady or len(pairs) >= FEWEST_ROUNDS):
-            return steady
-    raise InputError(SHARED if in_step else UNLIKE)
-
-
-def _walk(
-    recipe: Recipe,
-    box: Box | None,
-    wide: bool,
-    env: Any,
-    seed: int,
-    steps: int = STEPS,
-    disturbed: Any = None,
-) -> Walk:
-    chooser, found = np.random.default_rng(0), Walk([], [], None, set())
-    for episode in itertools.count():
-        observation, info = recipe.reset(env, LONGEST * seed + episode, wide)
-        if disturbed is not None:
-            disturbed.reset(seed=0)
-        generators = [] if episode else _generators(env)
-        before = [state() for state in generators]
-        began = len(found.rewards)
-        while True:
-            found.seen.append(_seen(recipe, env, observation, info))
-            outcome = env.step(_random_action(recipe, box, found.seen[-1][1], chooser))
-            if len(outcome) != 5 or np.ndim(outcome[1]):
-                raise InputError(
-                    "`step` must return (observation, reward, terminated, truncated, info), with "
-                    "one number as the reward."
-                )
-            observation, reward, terminated, truncated, info = outcome
-            found.rewards.append(float(reward))
-            if terminated or truncated or len(found.rewards) == steps:
-                break
-        found.streams.update(
-            old for old, state in zip(before, generators, strict=True) if state() != old
-        )
-        if truncated and not terminated:
-            length = len(found.rewards) - began
-            found = found._replace(truncated_at=min(length, found.truncated_at or length))
-        if len(found.rewards) == steps:
-            break
-    return found
-
-
-def _generators(env: Any) -> list[Callable[[], bytes]]:
-    """For each generator that `env` can reach, a function that reads its state."""
-    own = [lambda g=g: pickle.dumps(g) for g in generators_of(env)]
-    shared = np.random.get_state, random.getstate
-    return own + [lambda read=read: pickle.dumps(read()) for read in shared]  # type: ignore[return-value]
-
-
-def _seen(recipe: Recipe, env: Any, observation: Any, info: Any) -> tuple[list[Any], np.ndarray]:
-    arrays = [np.array(field.checked(observation)) for field in recipe.layout.fields]
-    if any(np.isnan(array).any() for array in arrays):
-        raise InputError(f"The environment gave an observation that holds NaN: {observation}.")
-    mask = np.ones(recipe.num_actions, bool)
-    if recipe.mask_from:
-        mask = np.array(recipe.mask(env, observation, info), bool)
-        if mask.shape != (recipe.num_actions,) or not mask.any():
-            raise InputError(
-                f"A mask must allow at least one of the {recipe.num_actions} actions, and have an "
-                f"entry for each, but the environment gave {mask}."
+def examine(recipe: Recipe, must_end: bool = False) -> Findings:
+    with contextlib.closing(Player(recipe)) as player:
+        witnesses, plan = witnessed(player), recipe.at_random()
+        jobs = [Job(100 + n, _is_wide(recipe, n), SEARCHED_STEPS, STEPS) for n in range(EPISODES)]
+        began = time.perf_counter()
+        episodes = player.play(plan, jobs, STEPS)
+        took = time.perf_counter() - began
+        ended = [each for each in episodes if each.terminated or each.truncated]
+        limit = time_limit(player.env)
+        if must_end and not (ended or limit):
+            ended = player.play(
+                plan, [job._replace(recorded=0) for job in jobs[:2]], SEARCHED_STEPS
             )
-    return arrays, mask
+            ended = [each for each in ended if each.terminated or each.truncated]
+        starts = player.play(plan, [Job(200 + n, n % 2 == 0, 1, 1) for n in range(STARTS)])
+        moments = [moment for each in episodes + starts for moment in each.moments]
+        for moment in moments:
+            recipe.layout.inputs(moment.observation)
+        if not recipe.independent:
+            _check_seeds(player, witnesses, episodes)
+
+    lengths = {len(each.rewards) for each in ended}
+    if limit is not None and max(len(each.rewards) for each in episodes) > limit:
+        limit = None  # A wrapper makes more steps of the ones that it counts.
+    if limit is None and len(ended) > 1 and len(lengths) == 1:
+        limit = min(lengths) if all(each.truncated for each in ended) else None
+    masked = any(moment.mask is not None for moment in moments)
+    recipe = recipe._replace(layout=dataclasses.replace(recipe.layout, masked=masked))
+    seconds = took / sum(len(each.rewards) for each in episodes)
+    return Findings(recipe, limit, max(lengths, default=None), episodes, starts, witnesses, seconds)
 
 
-def _random_action(recipe: Recipe, box: Box | None, mask: np.ndarray, chooser: Any) -> Any:
-    if box is None:
-        action = chooser.choice(np.flatnonzero(mask))
-    else:
-        action = (box.centre + box.radius * chooser.uniform(-1, 1, box.size)).reshape(box.shape)
-    return own_actions(recipe.layout.actions(np.array([action])))[0]
+def witnessed(player: Player) -> list[Episode]:
+    recipe = player.recipe
+    jobs = [
+        Job(10 + n, _is_wide(recipe, n), WITNESSED_STEPS, WITNESSED_STEPS) for n in range(WITNESSES)
+    ]
+    return player.play(recipe.at_random(), jobs)
 
 
-def _rows(recipe: Recipe, seen: list[tuple[Any, Any]]) -> Outcomes:
-    rows = Outcomes.blank(recipe, len(seen))
-    for row, (arrays, mask) in enumerate(seen):
-        rows.masks[row] = mask
-        for column, array in zip(recipe.layout.columns(rows.records), arrays, strict=True):
-            column[row] = array
-    return rows
+def time_limit(env: Any) -> int | None:
+    kind = import_extra("gymnasium").wrappers.TimeLimit
+    limits = (each._max_episode_steps for each in layers_of(env) if isinstance(each, kind))
+    return min(map(int, limits), default=None)
+
+
+def _is_wide(recipe: Recipe, turn: int) -> bool:
+    return recipe.restart is not None and turn % 2 == 1
+
+
+def _check_seeds(player: Player, witnesses: list[Episode], episodes: list[Episode]) -> None:
+    recipe, plan = player.recipe, player.recipe.at_random()
+    until = time.monotonic() + RESET_SECONDS
+    for first in range(0, RESETS, 50):  # Some state shows only after many episodes.
+        if time.monotonic() < until:
+            player.play(plan, [Job(first + n, False, 0) for n in range(50)])
+    for episode in reversed(witnesses + episodes):
+        replay(player, plan, episode, STEPS)
+    for wide in {False, recipe.restart is not None}:
+        if _repeats(player, wide):
+            raise InputError(REPEATS)
+    if recipe.make:
+        with contextlib.closing(Player(recipe, seed=1)) as other:
+            if not all_alike(recipe.layout, witnesses, witnessed(other)):
+                raise InputError(UNLIKE)
+
+
+def _repeats(player: Player, wide: bool) -> bool:
+    """Whether it draws from a generator that is in the same state after `reset` for two seeds.
+
+    It may draw a fixed layout so in `reset`, provided that something else follows the seed.
+    """
+    one, other = (_uses(player, Job(seed, wide, STEPS // 8)) for seed in (1, 2))
+    constant = {use for state in one.keys() & other.keys() for use in (one[state], other[state])}
+    follows = any(one[state] for state in one.keys() - other.keys())
+    return "step" in constant or ("reset" in constant and not follows)
+
+
+def _uses(player: Player, job: Job) -> dict[bytes, str | None]:
+    """For each generator's state after `reset`: whether it is drawn from in a "step" or "reset"."""
+    plan, made, make = player.recipe.at_random(), list[Any](), np.random.default_rng
+    begun: list[tuple[Any, bytes, bool]] = []
+
+    def noting(*arguments: Any, **options: Any) -> Any:
+        made.append(make(*arguments, **options))
+        return made[-1]
+
+    def note(generators: list[Any]) -> None:
+        ours = [g for g in player.generators.own if isinstance(g, np.random.Generator)]
+        begun.extend((g, _state(g), g not in ours and _has_drawn(g)) for g in generators)
+        made.clear()
+
+    def before_step() -> None:
+        if not begun:
+            note([*Generators((player.env, player.recipe.restart)), *made])
+
+    with player.borrowed(plan), mock.patch.object(np.random, "default_rng", noting):
+        player.episode(WatchedAgent(plan, before_step), job, job.most)
+        note(made)
+        return {
+            old: "step" if _state(g) != old else "reset" if drawn else None
+            for g, old, drawn in begun
+        }
+
+
+def _state(generator: Any) -> bytes:
+    return pickle.dumps(state_of(generator))
+
+
+def _has_drawn(generator: Any) -> bool:
+    """Since it was seeded."""
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return _state(generator) != _state(np.random.Generator(type(bits)(bits.seed_seq)))
+    state = state_of(generator)  # A Mersenne Twister is seeded at the end of its buffer.
+    return isinstance(state, tuple) and (state[1][-1] if len(state) == 3 else state[2]) != 624

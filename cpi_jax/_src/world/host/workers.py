@@ -1,91 +1,108 @@
-"""Processes that step a share of the copies. One crew serves every environment. Imports no JAX."""
+"""Processes that each hold a `Stage` of their own. Imports no JAX."""
 
 import contextlib
+import dataclasses
+import itertools
 import os
 import pickle
 import signal
+import sys
+import sysconfig
+import threading
 import time
-import traceback
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
-from cpi_jax._src.base.errors import import_extra
+import cloudpickle
+import loky
+
 from cpi_jax._src.base.machine import cores
-from cpi_jax._src.world.host.copies import Copies
+from cpi_jax._src.runtime.plan import Plan
+from cpi_jax._src.world.host.player import Recipe
+from cpi_jax._src.world.host.stage import Stage
 
-AWAKE = 0.002  # Seconds.
+ONE_CORE = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "JAX_PLATFORMS": "cpu"}
+
+_stages: dict[int, tuple[Stage, list[Any]]] = {}  # In a worker, with their rules.
 
 
-class WorkerError(RuntimeError):
-    """An environment failed in a worker process. The message has its traceback."""
+class Workers:
+    """A stage for one environment and some rules, in a process for each core but ours."""
 
+    _executors: ClassVar[list[Any]] = []  # They outlast it, since they are slow to start.
+    _numbers: ClassVar[Any] = itertools.count()
 
-class Crew:
-    """A process for each core but ours. They talk by pipe: an executor's threads are too slow."""
+    def __init__(self, recipe: Recipe, rules: list[Any]) -> None:
+        payload, self._number = _by_value((recipe, rules)), next(self._numbers)
+        options = {"initializer": _start, "initargs": (os.getpid(),), "env": ONE_CORE}
+        while len(self._executors) < cores() - 1:
+            self._executors.append(loky.ProcessPoolExecutor(1, **options))
+        self._own = list(self._executors)
+        self._gather([each.submit(_open, self._number, payload) for each in self._own], list)
 
-    def __init__(self) -> None:
-        # Unlike the standard ways to start a process, this neither forks JAX nor reruns a script.
-        context = import_extra("loky.backend.context", "gymnasium").get_context("loky")
-        self.pipes, self._processes = [], []
-        for _ in range(1, cores()):
-            ours, theirs = context.Pipe()
-            self._processes.append(context.Process(target=_serve, args=(theirs,), daemon=True))
-            self._processes[-1].start()
-            theirs.close()
-            self.pipes.append(ours)
+    def __len__(self) -> int:
+        return len(self._own) if self._own == self._executors else 0
 
-    @contextlib.contextmanager
-    def working(self, environment: int, requests: list[Any]) -> Iterator[list[Any]]:
-        """While the body runs, each worker has a request. Afterwards the list has their answers.
+    def call(
+        self, method: str, plan: Plan, shares: Sequence[Any], meanwhile: Callable[[], Any] = list
+    ) -> list[Any]:
+        """The result of `meanwhile()`, and then each worker's of `stage.method(plan, *share)`."""
+        members = [member | {"rule": None} for member in plan.members]
+        call = _call, self._number, method, dataclasses.replace(plan, members=members)
+        futures = [
+            each.submit(*call, share) for each, share in zip(self._own, shares, strict=False)
+        ]
+        return self._gather(futures, meanwhile)
 
-        A request is a pickled recipe, or an order. Any failure ends the crew.
-        """
-        answers: list[Any] = []
+    def close(self) -> None:
+        if len(self):
+            self._gather([each.submit(_close, self._number) for each in self._own], list)
+
+    def _gather(self, futures: list[Any], meanwhile: Callable[[], Any]) -> list[Any]:
         try:
-            for pipe, request in zip(self.pipes, requests, strict=True):
-                pipe.send((environment, request))
-            yield answers
-            answers.extend(map(_answer, self.pipes))
-        except BaseException:
-            for process in self._processes:
-                process.terminate()
-            self.pipes = []
+            return [meanwhile(), *(future.result() for future in futures)]
+        except BaseException:  # One that hangs must not outlive Ctrl-C.
+            while self._executors:
+                self._executors.pop().shutdown(kill_workers=True)
             raise
 
 
-def _received(pipe: Any) -> Any:
-    """It stays awake for a moment, since waking a core takes as long as a batch of quick steps."""
-    until = time.perf_counter() + AWAKE
-    while not pipe.poll() and time.perf_counter() < until:
-        pass
-    return pipe.recv()
+def _by_value(things: Any) -> bytes:
+    """With the user's own modules as they are now, and not as a new import would have them."""
+    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    with contextlib.ExitStack() as stack:
+        for name, module in list(sys.modules.items()):
+            file = str(vars(module).get("__file__")) if hasattr(module, "__dict__") else ""
+            foreign = file.startswith(installed) or name.partition(".")[0] == "cpi_jax"
+            if file.endswith(".py") and not foreign and module.__name__ == name:
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        return cloudpickle.dumps(things)
 
 
-def _answer(pipe: Any) -> Any:
-    try:
-        answer = _received(pipe)
-    except (EOFError, OSError):
-        raise WorkerError("A process that stepped the environment has crashed.") from None
-    if isinstance(answer, WorkerError):
-        raise answer
-    return answer
+def _start(parent: int) -> None:
+    def outlive_nobody() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
 
-
-def _serve(pipe: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the run to handle.
     os.dup2(2, 1)  # What an environment prints must stay out of a command's JSON.
-    copies: dict[int, Copies] = {}
-    with contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            environment, request = _received(pipe)
-            answer: Any = None
-            try:
-                if isinstance(request, bytes):
-                    recipe = pickle.loads(request)
-                    recipe.make()  # It may rely on what only our process has, such as a registry.
-                    copies[environment] = Copies(recipe)
-                else:
-                    answer = copies[environment].carry_out(request)
-            except Exception:
-                answer = WorkerError(f"In a worker process:\n{traceback.format_exc()}")
-            pipe.send(answer)
+    if os.getppid() == parent:
+        threading.Thread(target=outlive_nobody, daemon=True).start()
+
+
+def _open(number: int, payload: bytes) -> None:
+    recipe, rules = pickle.loads(payload)
+    _stages[number] = Stage(recipe), rules
+
+
+def _call(number: int, method: str, plan: Plan, arguments: tuple[Any, ...]) -> Any:
+    stage, rules = _stages[number]
+    for member, rule in zip((m for m in plan.members if m["kind"] == "rule"), rules, strict=True):
+        member["rule"] = rule
+    return getattr(stage, method)(plan, *arguments)
+
+
+def _close(number: int) -> None:
+    _stages.pop(number)[0].close()

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 
 from cpi_jax._src.base.kernels import gather
 from cpi_jax._src.base.pytree import i32
-from cpi_jax._src.world.mdp import NO_ACTION
 
 SCALE = 2**30
+NO_ACTION = 2**30  # What a broken policy draws. Every problem reports it as a fault.
 
 
 def cumulative_shares(probabilities: jax.Array) -> jax.Array:
