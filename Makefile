@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS ?= gymnasium,gymnax,dask,onnx,dev
+EXTRAS ?= gymnasium,gymnax,jumanji,dask,onnx,dev
 NEWEST_PYTHON ?= python3.12
 PINS ?= $(shell sed -n '/^dependencies/,/^]/p' pyproject.toml | grep -o '[][a-z-]*>=[0-9.]*' | sed 's/>=/==/') dask==2026.8
 BIN := $(VENV)/bin

@@ -1,6 +1,7 @@
 """Gymnasium environments whose answers are known."""
 
 import gymnasium
+import jax
 import numpy as np
 from gymnasium import spaces
 
@@ -70,3 +71,36 @@ class Aim(gymnasium.Env):
         if not self.action_space.contains(action):
             raise RuntimeError(f"{action!r} is not in the space.")
         return self.target, -float(((action - self.target) ** 2).sum()), True, False, {}
+
+
+class Depot(gymnasium.Env):
+    """Every kind of action at once. Each part pays up to 1 for matching the observation."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Dict(
+        {
+            "dock": spaces.Discrete(2, start=5),
+            "loads": spaces.Tuple(
+                (spaces.MultiDiscrete([2, 3], start=[-1, 0]), spaces.MultiBinary(2))
+            ),
+            "speed": spaces.Box(0, 0.1, (), np.float64),
+            "units": spaces.Box(10, 210, (1,), np.int16),
+        }
+    )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.high = int(self.np_random.integers(2))
+        return np.float32([self.high]), {}
+
+    def step(self, action):
+        if not self.action_space.contains(jax.tree.map(np.asarray, action)):
+            raise RuntimeError(f"{action!r} is not in the space.")
+        (trucks, doors), high = action["loads"], self.high
+        parts = action["dock"] - 5, trucks[0] + 1, doors[1], 10 * action["speed"]
+        reward = (
+            sum(1 - abs(part - high) for part in parts)
+            + 1
+            - abs(action["units"][0] - 60 - 100 * high) / 150
+        )
+        return np.float32([high]), float(reward), True, False, {}

@@ -136,3 +136,35 @@ def mostly_left(state):
 
 def load_saved(name):
     return cpi_jax.load(SAVED / name, code=dict.fromkeys(code_in(SAVED / name), mostly_left))
+
+
+def shops(**changes):
+    """Three shops each order what they see is wanted. The last cannot order more than that."""
+
+    def step(key, wanted, orders):
+        return restart(key), -abs(orders - wanted).sum() / 10, False
+
+    def restart(key):
+        return jax.random.randint(key, (3,), 0, jnp.array([5, 40, 3]))
+
+    def allowed(wanted):
+        return jnp.ones(5, bool), jnp.ones(40, bool), jnp.arange(3) <= wanted[2]
+
+    terms = {"num_actions": (5, 40, 3), "horizon": 4, "reward_range": (-4.5, 0)}
+    return cpi_jax.Problem(step=step, restart=restart, action_mask=allowed, **terms | changes)
+
+
+def packing(items=12, **changes):
+    """Take three items. Each is worth the product of its two numbers."""
+
+    def step(key, state, item):
+        after = state | {"left": state["left"].at[item].set(False)}
+        return after, state["items"][item].prod(), False
+
+    def restart(key):
+        return {"items": jax.random.uniform(key, (items, 2)), "left": jnp.ones(items, bool)}
+
+    terms = {"num_actions": items, "horizon": 3, "reward_range": (0, 1)}
+    return cpi_jax.Problem(
+        step=step, restart=restart, action_mask=lambda state: state["left"], **terms | changes
+    )

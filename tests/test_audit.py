@@ -46,6 +46,19 @@ def test_no_claim_is_false_on_environments_or_with_continuous_actions(kind):
     assert found.updates >= 3
 
 
+def test_no_claim_is_false_for_rules_with_memory():
+    found = audited("remembering", FAMILIES[:3], 3)
+    assert found.false_runs == 0
+    assert found.updates >= 3
+
+
+@pytest.mark.parametrize("kind", ["vector", "items", "memory"])
+def test_no_claim_is_false_for_the_other_kinds_of_network(kind):
+    found = audited(kind, FAMILIES[:1], 8)
+    assert found.false_runs == 0
+    assert 0 < found.updates < found.runs
+
+
 @pytest.mark.parametrize("kind", ["guarded-table", "guarded"])
 def test_nothing_that_loses_from_the_start_is_returned(kind):
     found = audited(kind, FAMILIES[:2], 10)

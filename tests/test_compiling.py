@@ -20,7 +20,8 @@ from cpi_jax._src.engine.samples import sample_examples
 from cpi_jax._src.policies.coerce import as_policy
 from cpi_jax._src.policies.function import UniformPolicy
 from cpi_jax._src.policies.mixture import Mixture
-from cpi_jax._src.policies.networks import Greedy
+from cpi_jax._src.policies.scored import Greedy
+from cpi_jax._src.world.spaces.discrete import Discrete
 from tests.support import awkward_table, walk, walk_step
 
 TABLES = {
@@ -79,7 +80,7 @@ def test_every_way_to_act_for_a_mixture_gives_the_same_actions(first_weight, mon
         Greedy(network, network.initial_params(jax.random.key(n), views.observation, 2), 2)
         for n in range(6)
     ]
-    policy = Mixture.of(UniformPolicy(2), members[0], 8)
+    policy = Mixture.of(UniformPolicy(Discrete(2)), members[0], 8)
     for member, alpha in zip(members, [1 - first_weight, 0.5, 0.01, 0.3, 1e-6, 0.2], strict=True):
         policy = policy.mixed(member, jnp.float32(alpha))
     noise = Noise.of(jax.random.key(1), jnp.arange(500))

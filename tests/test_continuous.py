@@ -7,9 +7,9 @@ import scipy.stats
 import cpi_jax
 from cpi_jax import InputError, methods
 from cpi_jax._src.base.noise import Noise
-from cpi_jax._src.policies.gaussian import Gaussian
-from cpi_jax._src.world.actions import Box
+from cpi_jax._src.policies.scored import Actor
 from cpi_jax._src.world.mdp import View
+from cpi_jax._src.world.spaces.box import Box
 from experiments.environments import regulator
 from tests.environments import Aim
 
@@ -23,7 +23,7 @@ def gaussian(mean, spread):
     network = {"shift": jnp.zeros(1), "scale": jnp.ones(1), "layers": layers}
     sizes = {"origin": mean / 2 - 1, "unit": spread / 2, "log_spread": 0.0}
     params = {"network": network} | {name: jnp.array([size]) for name, size in sizes.items()}
-    return Gaussian(cpi_jax.Linear(), params, 0, box=Box.of((0, 4)))
+    return Actor(cpi_jax.Linear(), params, Box.of((0, 4)))
 
 
 def test_a_gaussian_draws_from_the_clipped_normal_that_its_likelihood_describes():
@@ -35,7 +35,7 @@ def test_a_gaussian_draws_from_the_clipped_normal_that_its_likelihood_describes(
     assert drawn.max() == 4
 
     heads = jax.vmap(policy.heads)(View(jnp.zeros((3, 1)), jnp.ones((3, 0), bool)))
-    found = policy.log_likelihoods(heads, jnp.array([[1.0], [3.5], [4.0]]))
+    found = jax.vmap(policy.space.log_likelihood)(heads, jnp.array([[1.0], [3.5], [4.0]]))
     assert found[0] - found[1] == pytest.approx(normal.logpdf(1) - normal.logpdf(3.5), rel=1e-4)
     assert found[2] == pytest.approx(normal.logsf(4), rel=1e-4)
 
@@ -82,7 +82,7 @@ def test_an_environment_gets_actions_in_its_box():
     found = cpi_jax.evaluate(problem, lambda target: target, baseline="uniform", rollouts=4000)
     assert found.start_return == 0
     assert found.start_gain == pytest.approx(2 * (16 / 12 + 1 / 3) + 1, rel=0.05)
-    with pytest.raises(InputError, match="out of range"):
+    with pytest.raises(RuntimeError, match="not in the space"):  # The environment's own check.
         cpi_jax.evaluate(problem, lambda target: target + 1.9)
 
 

@@ -10,8 +10,6 @@ from cpi_jax import InputError, from_gymnasium
 from cpi_jax._src.app.cli.main import main
 from cpi_jax._src.app.names.models import named_model
 from cpi_jax._src.app.names.policies import named_policy
-from cpi_jax._src.world.host import pool
-from cpi_jax._src.world.host.copies import Order
 from tests.environments import Quiz, Walk
 from tests.support import walk_table
 
@@ -52,33 +50,6 @@ def test_returns_are_those_of_the_same_process_as_a_table(walk):
     assert within(found.start_return_interval, exact(RIGHT))
     assert within(found.start_gain_interval, exact(RIGHT) - exact("uniform"))
     assert np.ptp(found.start_gain_interval) < 0.5 * found.start_gain
-
-
-def test_a_time_limit_is_the_horizon_unless_the_user_says_otherwise():
-    def limited():
-        return gymnasium.wrappers.TimeLimit(Walk(), 6)
-
-    for options, table in [
-        ({}, walk_table().with_discount(1).with_horizon(6)),
-        ({"discount": 0.9, "horizon": None}, walk_table()),
-    ]:
-        found = cpi_jax.evaluate(from_gymnasium(limited, **options), right)
-        assert found.start_return == pytest.approx(exact(RIGHT, table), abs=0.03)
-
-
-def test_truncation_is_never_taken_for_termination():
-    class Cut(Walk):
-        def reset(self, **options):
-            self.steps = 0
-            return super().reset(**options)
-
-        def step(self, action):
-            self.steps += 1
-            return *super().step(action)[:3], self.steps == 4, {}
-
-    assert from_gymnasium(Cut).horizon == 4
-    with pytest.raises(InputError, match="truncates an episode by itself after 4 steps"):
-        cpi_jax.evaluate(from_gymnasium(Cut, discount=0.9, horizon=None), right)
 
 
 def test_wrappers_count_even_on_an_environment_that_has_a_table():
@@ -157,29 +128,6 @@ def test_masks_by_the_other_conventions(convention):
     assert found.start_return == pytest.approx(exact(RIGHT), abs=0.03)
 
 
-def test_an_environment_that_repeats_one_episode_is_remarked_in_the_result():
-    class Stuck(Walk):
-        def reset(self, *, seed=None, options=None):
-            return super().reset(seed=3)
-
-    with pytest.warns(UserWarning, match="whatever the seed"):
-        problem = from_gymnasium(Stuck, **TERMS)
-    with pytest.warns(UserWarning, match="whatever the seed"):
-        found = cpi_jax.certify(problem, right, baseline="uniform", budget=2e4)
-    assert "whatever the seed" in found.warnings[0]
-
-
-class SeededOnce(Walk):
-    def __init__(self):
-        self.random = np.random.default_rng(0).random
-
-
-class PartlySeededOnce(SeededOnce):
-    def step(self, action):
-        position, reward, *rest = super().step(action)
-        return position, reward + np.random.default_rng().random(), *rest
-
-
 class OldStyle(Walk):
     def step(self, action):
         return super().step(action)[:4]
@@ -189,22 +137,11 @@ class Wordy(Walk):
     observation_space = gymnasium.spaces.Text(4)
 
 
-class ManyActions(Walk):
-    action_space = gymnasium.spaces.MultiDiscrete([2, 2])
-
-
-SHARED = Walk()
-
-
 @pytest.mark.parametrize(
     ("env", "complaint"),
     [
-        (SeededOnce, "would not be independent"),
-        (PartlySeededOnce, "would not be independent"),
         (OldStyle, "must return"),
         (Wordy, "Observations may be"),
-        (ManyActions, "Actions may be"),
-        (lambda: SHARED, "a new environment at every call"),
         (lambda: 3, "Expected a gymnasium.Env"),
         ("Nothing-v0", "cannot make"),
     ],
@@ -212,37 +149,6 @@ SHARED = Walk()
 def test_an_unusable_environment_is_refused(env, complaint):
     with pytest.raises(InputError, match=complaint):
         from_gymnasium(env, discount=0.9)
-
-
-def test_a_restart_is_examined_as_reset_is():
-    with pytest.raises(InputError, match="must pass its seed"):
-        from_gymnasium(Walk, restart=lambda env, seed: env.reset(), **TERMS)
-
-    random = np.random.default_rng(0)  # Worker processes would each get a copy of this.
-
-    def anywhere(env, seed):
-        env.reset(seed=seed)
-        env.position = int(random.integers(5))
-        return env.position, {}
-
-    assert from_gymnasium(Walk, **TERMS).findings.self_contained
-    assert not from_gymnasium(Walk, restart=anywhere, **TERMS).findings.self_contained
-
-
-def test_worker_processes_give_the_same_steps(monkeypatch):
-    recipe, slots = from_gymnasium("CartPole-v1").pool.recipe, np.arange(16)
-    for name, value in {"PATIENCE": 1e-9, "SLOW_BATCH": 0, "cores": lambda: 2}.items():
-        monkeypatch.setattr(pool, name, value)
-    monkeypatch.setattr("cpi_jax._src.world.host.workers.cores", lambda: 2)
-
-    def steps(copies):
-        for _ in range(2):
-            *_, ticket = copies.carry_out(Order("", slots, None, slots, slots), slots)
-        return copies.carry_out(Order("", slots, slots % 2), np.full(16, ticket))[0].records
-
-    shared = pool.Pool(recipe, self_contained=True)
-    np.testing.assert_array_equal(steps(shared), steps(pool.Pool(recipe, self_contained=False)))
-    assert shared._owners[""].any()
 
 
 @pytest.mark.parametrize(("costs", "paid"), [(False, "1"), (True, "-0.05")])

@@ -7,6 +7,7 @@ import cpi_jax
 from cpi_jax import estimate, exact
 from cpi_jax._src.engine import episodes
 from cpi_jax._src.policies.function import UniformPolicy
+from cpi_jax._src.world.spaces.discrete import Discrete
 from tests.support import awkward_table, holds, mixture, sample, walk, walk_table
 
 KEY, TABLE = jax.random.key(0), awkward_table()
@@ -110,7 +111,7 @@ def test_results_do_not_depend_on_the_chunk_size(monkeypatch):
 
 def test_on_one_draw_a_small_step_changes_few_episodes():
     simulator = walk(step=lambda key, state, action: (state, action / 3, True), num_actions=4)
-    pair = (mixture(UniformPolicy(4), [(0, alpha)]) for alpha in (0, 1 / 16))
+    pair = (mixture(UniformPolicy(Discrete(4)), [(0, alpha)]) for alpha in (0, 1 / 16))
     old, new = (sample(simulator, each, 4096, 5).value for each in pair)
     assert (old != new).mean() == pytest.approx(3 / 64, abs=0.01)
 

@@ -6,6 +6,7 @@ import pytest
 import cpi_jax
 from cpi_jax import CPI, Stop, catalog, estimate, exact
 from cpi_jax._src.policies.function import UniformPolicy
+from cpi_jax._src.world.spaces.discrete import Discrete
 from tests.support import holds, mixture, restart_return, score
 
 KEY = jax.random.key(0)
@@ -13,7 +14,7 @@ KEY = jax.random.key(0)
 
 def test_the_component_is_drawn_at_every_step_and_every_level():
     corridor = catalog.corridor()
-    inner = mixture(UniformPolicy(2), [(0, 1), (1, 0.5)])
+    inner = mixture(UniformPolicy(Discrete(2)), [(0, 1), (1, 0.5)])
     policy = mixture(inner, [(0, 0.5), (1, 0.5)])
     np.testing.assert_allclose(policy.probabilities(jnp.ones(1)), [0.375, 0.625])
     found = estimate.returns(corridor, policy, KEY, rollouts=100_000)
@@ -22,7 +23,7 @@ def test_the_component_is_drawn_at_every_step_and_every_level():
 
 
 def test_a_full_mixture_merges_its_most_alike_members():
-    policy = mixture(UniformPolicy(3), [(0, 0.5), (1, 0.125), (0, 0.25)])
+    policy = mixture(UniformPolicy(Discrete(3)), [(0, 0.5), (1, 0.125), (0, 0.25)])
     compressed = policy.compressed(catalog.garnet(actions=3).restart_views(KEY, 8))
     assert (policy.size, compressed.size) == (3, 2)
     np.testing.assert_allclose(compressed.probabilities(0), policy.probabilities(0), atol=1e-7)

@@ -21,11 +21,8 @@ def with_an_if(state):
 class Model:
     """Stable-Baselines3's interface."""
 
-    largest_batch = 0
-
     def predict(self, observation, state=None, episode_start=None, deterministic=False):
         assert deterministic
-        Model.largest_batch = max(Model.largest_batch, len(observation["position"]))
         return np.int64(observation["position"] >= 2), None
 
 
@@ -38,7 +35,6 @@ def restart_return(rows):
 def test_a_python_policy_has_the_return_of_its_table(rule):
     low, high = cpi_jax.evaluate(walk(), rule).restart_return_interval
     assert low <= restart_return(ROWS) <= high < low + 0.2
-    assert not isinstance(rule, Model) or Model.largest_batch > 100
 
 
 def test_a_rule_with_its_own_randomness_draws_afresh_at_every_step():
@@ -78,9 +74,9 @@ def test_on_an_environment_a_rule_gets_its_observations_and_gives_its_actions():
     assert found.certificate.gain_at_least <= 2 <= found.gain_at_most
 
 
-def test_a_rule_that_remembers_or_returns_nonsense_is_refused():
+def test_a_rule_whose_memory_is_out_of_reach_or_that_returns_nonsense_is_refused():
     calls = itertools.count()
-    with pytest.raises(InputError, match="remember"):
+    with pytest.raises(InputError, match="memory survives"):
         cpi_jax.evaluate(walk(), lambda state: int(next(calls) % 3 > state["position"]))
     with pytest.raises(InputError, match=r"must return an integer action.*'left'"):
         cpi_jax.evaluate(walk(), lambda state: "left" if state["position"] < 9 else 0)

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.noise import WORLD, Noise, freeze_keyed, happens, split
-from cpi_jax._src.policies.draws import draw_from, row_sampler
 from cpi_jax._src.world.alias import build_alias, build_single_alias, padded_widths
+from cpi_jax._src.world.spaces.draws import draw_from, row_sampler
 
 FIRST_KEY = split(jax.random.key(0))[0]
 weights = st.lists(st.sampled_from([0, 1e-7, 0.1, 1, 1, 3, 1000]), min_size=1, max_size=9).filter(

@@ -13,7 +13,7 @@ from cpi_jax import InputError
 from cpi_jax._src.app.runs.report import _contradicts
 from cpi_jax._src.app.runs.result import Update
 from cpi_jax._src.policies.mixture import Mixture
-from cpi_jax._src.policies.networks import Greedy
+from cpi_jax._src.policies.scored import Greedy
 from cpi_jax._src.policies.table import TablePolicy
 from tests.support import awkward_table
 

@@ -37,7 +37,7 @@ def hosted(seeded):
         from experiments.audit.hosted import Hosted
 
         Hosted.load(model(FAMILIES[0], 0)[0], 0)
-        environment().pool._self_contained = False  # Worker processes would not get the table.
+        environment().close()  # It is about to be another environment.
         Hosted.load(table, seed)
 
     def problem(table):
@@ -86,7 +86,7 @@ def _chances_of_bins(mixture, state):
     rows = [jax.nn.one_hot(mixture.first.params[state].astype(int), ACTIONS)]
     for index in range(mixture.capacity):
         member = component(mixture.components, index)
-        mean, log_spread = member.heads(view)[:, 0]
+        mean, log_spread = member.heads(view)
         spread = jnp.where(member.greedy, 1e-12, jnp.exp(log_spread))
         below = jax.scipy.stats.norm.cdf(jnp.array([-1, 1]) / 3, mean, spread)
         rows.append(jnp.diff(below, prepend=0, append=1))

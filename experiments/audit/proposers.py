@@ -9,7 +9,7 @@ import numpy as np
 import cpi_jax
 from cpi_jax import Stop, methods
 from cpi_jax._src.base.pytree import static
-from cpi_jax._src.policies.networks import Greedy
+from cpi_jax._src.policies.scored import Greedy
 from experiments.audit.models import ACTIONS, STATES
 
 STAGES = 8

@@ -1,5 +1,6 @@
 """One audited run of each kind. It is false if any of its claims is, at any time."""
 
+import functools
 from typing import NamedTuple
 from unittest import mock
 
@@ -15,6 +16,7 @@ from cpi_jax._src.gate import tally
 from cpi_jax._src.stats import bounded
 from cpi_jax._src.world.faults import raise_for_faults
 from cpi_jax.choosers import Learner
+from experiments.audit import remembering, structured
 from experiments.audit.disguises import CONTINUOUS, SIMULATED, Disguise, by_one_hot, hosted
 from experiments.audit.models import model, truth
 from experiments.audit.proposers import FATES, Careless, Lottery, Scripted, script
@@ -119,6 +121,11 @@ KINDS = {
 }
 
 
+OTHERS = {"remembering": remembering.one_run} | {
+    name: functools.partial(structured.one_run, name) for name in structured.PROBLEMS
+}
+
+
 def _with_no_margin(*arguments):
     with mock.patch.object(bounded, "_boundary", lambda penalties, _: 0 * penalties[..., 0]):
         return OBSERVING.function(*arguments)
@@ -136,6 +143,8 @@ def auditor(name, *, broken=False):
     """A function that gives the `Findings` of one run. It compiles as `solve` does, and once."""
     if name == "certify":
         return _certify_auditor(broken)
+    if name in OTHERS:
+        return sample_mean(broken)(lambda *run: Findings(1, *OTHERS[name](*run)))
     kind = KINDS[name]
     seen_as, as_policy, tabled, before_a_run = kind.disguise
     ladder = mock.patch("cpi_jax._src.gate.selection.LARGEST_ALPHA", kind.largest_alpha)

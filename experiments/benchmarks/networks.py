@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import cpi_jax
 from cpi_jax._src.policies.function import UniformPolicy
 from cpi_jax._src.policies.mixture import Mixture
-from cpi_jax._src.policies.networks import Greedy
+from cpi_jax._src.policies.scored import Greedy
+from cpi_jax._src.world.spaces.discrete import Discrete
 from experiments.benchmarks.learning import training
 from experiments.benchmarks.rollouts import evaluating, on_every_device
 
@@ -24,7 +25,7 @@ def mountain_car(count):
 def mixture(count, rollouts=8192):
     """Equally weighted networks, in a mixture as `solve` keeps it."""
     problem, members = mountain_car(count)
-    policy = Mixture.of(UniformPolicy(3), members[0], max(count, 8))
+    policy = Mixture.of(UniformPolicy(Discrete(3)), members[0], max(count, 8))
     for place, member in enumerate(members, 1):
         policy = policy.mixed(member, jnp.float32(1 / place))
     return evaluating(problem, policy, rollouts, HORIZON)

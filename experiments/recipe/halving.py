@@ -16,7 +16,7 @@ from cpi_jax._src.engine.episodes import Launch, roll_out
 from cpi_jax._src.engine.samples import BLOCK, sample_states
 from cpi_jax._src.gradients.cloning import typical_views
 from cpi_jax._src.gradients.training import fit
-from cpi_jax._src.policies.networks import Greedy
+from cpi_jax._src.policies.scored import Greedy
 
 MOST_STATES = 2**14
 
@@ -30,7 +30,7 @@ class Halving(cpi_jax.choosers.Chooser):
         stages = math.ceil(math.log2(actions))
         sizes = [-(-actions // 2**stage) for stage in range(stages)]
         cost = self.rollouts * self.horizon * sum(n * 2**k for k, n in enumerate(sizes))
-        views, meter = typical_views(problem, policy, meter)
+        views, _, meter = typical_views(problem, policy, meter)
         count = i32(jnp.minimum(0.95 * effort / (cost + 1 / (1 - problem.discount)), MOST_STATES))
         states, meter = sample_states(problem, policy, meter, count, block=MOST_STATES)
         seen, live = jax.vmap(problem.view)(states.state), states.valid & ~states.ended

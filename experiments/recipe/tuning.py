@@ -8,7 +8,7 @@ import sys
 import jax
 import pandas as pd
 
-from cpi_jax._src.policies.networks import Greedy, Softmax
+from cpi_jax._src.policies.scored import Actor, Greedy
 from cpi_jax.choosers import PolicySearch
 from cpi_jax.methods import API, NPG, PPO
 from experiments.recipe.halving import Halving
@@ -53,8 +53,8 @@ def gains(name, algorithm, budget):
     """In J_μ, of the result as it is and of its likeliest actions."""
     policy = runner(name)(algorithm, SEED, budget).policy
     gain = greedy = (task(name).returns(policy) - first_returns(name))[0]
-    if isinstance(policy, Softmax):
-        mode = Greedy(policy.network, policy.params, policy.num_actions)
+    if isinstance(policy, Actor):
+        mode = Greedy(policy.network, policy.params, policy.space)
         greedy = (task(name).returns(mode) - first_returns(name))[0]
     return {"gain": gain, "greedy_gain": greedy}
 

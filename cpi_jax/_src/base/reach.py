@@ -17,7 +17,7 @@ import numpy as np
 GENERATORS = random.Random, np.random.Generator, np.random.RandomState
 LIBRARIES = {"cpi_jax", "flax", "gymnasium", "jax", "jaxlib", "numpy", "pandas", "scipy", "torch"}
 LIBRARIES |= sys.stdlib_module_names - {"__main__"}
-MOST_SEARCHED, LARGEST_KEPT = 20_000, 10**6
+MOST_SEARCHED, LARGEST_KEPT, LONGEST_COMPARED = 20_000, 10**6, 1000
 CONTAINERS = dict, list, set, collections.deque, bytearray, np.ndarray
 TRANSPARENT = (
     *(*CONTAINERS, tuple, type, property, staticmethod, classmethod, functools.partial),
@@ -133,6 +133,8 @@ class Snapshot:
             is_log = keeping_logs and isinstance(container, dict | list | set)
             may_grow = is_log and id(container) not in self._namespaces
             grown = not isinstance(container, np.ndarray) and len(container) > len(old)
+            if grown and may_grow and len(old) > LONGEST_COMPARED:
+                continue
             if (grown and not may_grow) or not _still_holds(container, old):
                 changed = True
                 _refill(container, old)

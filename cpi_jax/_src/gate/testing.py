@@ -139,6 +139,7 @@ def _more_pairs(world: World, aim: Aim, threshold: Any, tally: Tally) -> Any:
     # Blocks grow with the test, so that it neither overshoots much nor looks too often.
     affordable = (allowed - tally.steps) / outlook.cost
     first = xp.clip(aim.steps / outlook.cost / 16, world.fewest_episodes, FIRST_PAIRS)
+    first = first if world.knows_lengths else xp.where(seen == 0, world.fewest_episodes, first)
     count = xp.minimum(xp.maximum(seen / 2, first), xp.maximum(affordable, world.fewest_episodes))
     if not world.bounded:
         count = xp.where(seen == 0, xp.maximum(first / 2, PILOT), count)

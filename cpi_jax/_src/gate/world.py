@@ -107,6 +107,11 @@ class World(Pytree):
         return 8 if calls_host(self._problem) else 32
 
     @property
+    def knows_lengths(self) -> bool:
+        """Whether an episode has a limit, and so a block a known cost."""
+        return self._problem.horizon is not None or not self._problem.counts_whole_episodes
+
+    @property
     def longest_episode(self) -> int | None:
         """Under an average: how far ahead one may look. Otherwise None."""
         return self._problem.longest_episode if self._problem.average else None

@@ -100,16 +100,16 @@ class PythonRule(Code):
     def examine(self, samples: list[Sample]) -> None:
         """Ask about some episodes, twice. It need have an answer only at the start of the first."""
         rule, episodes = self.rule, self.rule.answerable([x.views for x in samples], EXAMINED)
-        with rule.borrowed():
+        with rule.borrowed(for_probing=True):
             with watching_entropy() as seeded:
                 first = rule.answers(episodes)
             rule.is_repeatable = not seeded
-            rule.answers(episodes[::-1])
-            if not seeded and rule.answers(episodes) != first:
-                rule.keeps_logs = False  # What it adds to is its memory.
-                rule.put_back()
-                if rule.answers(episodes[::-1])[::-1] != rule.answers(episodes):
-                    raise InputError(REMEMBERS)
+            if not seeded and rule.answers(episodes[::-1])[::-1] != first:
+                raise InputError(REMEMBERS)
+            rule.put_back()
+            rule.keeps_logs, rule.remembers = True, False
+            if seeded or any(rule.answers(episodes) != first for _ in range(2)):
+                rule.keeps_logs = False  # What it adds to may be its memory.
             rule.begin(0)
             with watching_generators(self.source) as moved:
                 for step, (seen, mask) in enumerate(episodes[0]):

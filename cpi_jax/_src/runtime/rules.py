@@ -42,7 +42,7 @@ class Rule:
         self.source, self.reset = source, reset_of(source)
         self.is_model = hasattr(source, "predict")
         self.takes_step = not self.is_model and takes_step(source)
-        self.remembers, self.keeps_logs, self.is_repeatable = False, True, True
+        self.remembers, self.keeps_logs, self.is_repeatable = False, False, True
         self._snapshot: Snapshot | None = None
         self._generators: Generators | None = None
         self._model_state: Any = None
@@ -59,8 +59,8 @@ class Rule:
         return self.source(observation, step=int(step))
 
     @contextlib.contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """For some episodes. Afterwards it and all random generators are as they were."""
+    def borrowed(self, *, for_probing: bool = False) -> Iterator[None]:
+        """For some episodes. Afterwards it and all generators are as they were, but for its logs."""
         self.hold()
         self._generators = Generators(None if self.is_model else self.source)
         try:
@@ -68,6 +68,8 @@ class Rule:
                 yield
         finally:
             self.put_back()
+            if for_probing and self._snapshot is not None:
+                self._snapshot.restore()
             self._snapshot = self._generators = None
 
     def hold(self) -> None:
@@ -97,7 +99,7 @@ class Rule:
     def answerable(self, episodes: Episodes, most: int) -> Episodes:
         """Up to `most` of their steps. Each is cut where the rule fails, but for the first step."""
         kept: list[Any] = []
-        with self.borrowed():
+        with self.borrowed(for_probing=True):
             for episode in episodes:
                 self.begin(0)
                 kept.append([])
@@ -120,7 +122,7 @@ class Rule:
             return layout.nested([x[()] for x in map(np.array, values, record["dtypes"])])
 
         episodes = [[(rebuilt(step), None) for step in each] for each in record["observations"]]
-        with self.borrowed():
+        with self.borrowed(for_probing=True):
             new, old = numbers_in(self.answers(episodes)), numbers_in(record["answers"])
         if new.shape != old.shape or not np.allclose(new, old, rtol=1e-4, atol=1e-5):
             raise InputError(CHANGED)
@@ -170,10 +172,9 @@ def _checked_options(model: Any) -> set[str]:
     if getattr(model, "_last_original_obs", None) is not None and not _normaliser_of(model):
         # A model with a replay buffer always has that attribute, so only its values can tell.
         last = model._last_obs
-        fits = (
-            isinstance(last, Mapping) or last is None or model.observation_space.contains(last[0])
-        )
-        if not (hasattr(model, "buffer_size") and fits):
+        if not hasattr(model, "buffer_size") or (
+            isinstance(last, np.ndarray) and not model.observation_space.contains(last[0])
+        ):
             raise InputError(NORMALISED)
     return options
 

@@ -121,7 +121,7 @@ def samples_of(problem: MDP) -> list[Sample] | None:
     live, _, _, actions, rewards, views = jax.device_get(found)
 
     def sample(lane: int) -> Sample:
-        steps = np.flatnonzero(live[: problem.horizon, lane])
+        steps = np.flatnonzero(live[:, lane])
         seen = [take((views.observation, views.mask), (step, lane)) for step in steps]
         return Sample(seen, actions[steps, lane].reshape(len(steps), -1), rewards[steps, lane])
 
@@ -151,7 +151,14 @@ def _probe(problem: MDP, count: int = PROBE_EPISODES) -> tuple[Any, ...]:
             leaves = jax.tree.leaves((state, view.observation))
             floats = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.inexact)]
             broken = jnp.array([False, *(jnp.isnan(leaf).any() for leaf in floats)]).any()
-            return (successor, live & ~ended), (live, broken, stuck, action, reward, view)
+            return (successor, live & ~ended & (time + 1 != (problem.horizon or 0))), (
+                live,
+                broken,
+                stuck,
+                action,
+                reward,
+                view,
+            )
 
         state = select(from_start, problem.draw_start(noise), problem.draw_wide(noise))
         return jax.lax.scan(step, (state, jnp.array(True)), i32(jnp.arange(PROBE_STEPS)))[1]

@@ -29,8 +29,8 @@ def hides_state(samples: list[Sample], layout: Layout) -> bool:
 
 def _rows(sample: Sample, layout: Layout) -> list[tuple[np.ndarray, ...]]:
     inputs = np.array([layout.inputs(observation) for observation, _ in sample.views])
-    earlier = np.vstack([np.zeros((LAGS, inputs.shape[1])), inputs])
     changes = np.diff(inputs, axis=0, append=np.full_like(inputs[:1], np.nan))
+    earlier = np.vstack([np.zeros((LAGS, inputs.shape[1])), changes])
     past = (earlier[step : step + LAGS].ravel() for step in range(len(inputs)))
     targets = np.column_stack([sample.rewards, changes])
     return list(zip(inputs, sample.actions, past, targets, strict=True))

@@ -260,7 +260,7 @@ class Result(Evaluation):
                 member["rule"] = rule = copy.copy(member["rule"])
                 known = self._rule_record or {}
                 rule.remembers |= known.get("remembers", False)
-                rule.keeps_logs &= known.get("keeps_logs", True)
+                rule.keeps_logs = known.get("keeps_logs", rule.keeps_logs)
         return PlanAgent(plan, seed).deploy()
 
     def _table_agent(self, seed: int | None = None) -> TableAgent:

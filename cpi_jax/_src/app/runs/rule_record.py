@@ -37,7 +37,7 @@ def record_of(function: Any, problem: MDP) -> dict[str, Any] | None:
         arrays = [
             [[np.asarray(f.within(x)) for f in layout.fields] for x, _ in e] for e in episodes
         ]
-        with rule.borrowed():
+        with rule.borrowed(for_probing=True):
             answers = rule.answers(episodes)
         steps = [step for episode in arrays for step in episode]
         record = {

@@ -49,6 +49,7 @@ class Findings:
 
 
 def examine(recipe: Recipe, must_end: bool = False) -> Findings:
+    recipe = _with_masks(recipe, recipe.mask_from is not None)
     with contextlib.closing(Player(recipe)) as player:
         witnesses, plan = witnessed(player), recipe.at_random()
         jobs = [Job(100 + n, _is_wide(recipe, n), SEARCHED_STEPS, STEPS) for n in range(EPISODES)]
@@ -74,8 +75,7 @@ def examine(recipe: Recipe, must_end: bool = False) -> Findings:
         limit = None  # A wrapper makes more steps of the ones that it counts.
     if limit is None and len(ended) > 1 and len(lengths) == 1:
         limit = min(lengths) if all(each.truncated for each in ended) else None
-    masked = any(moment.mask is not None for moment in moments)
-    recipe = recipe._replace(layout=dataclasses.replace(recipe.layout, masked=masked))
+    recipe = _with_masks(recipe, any(moment.mask is not None for moment in moments))
     seconds = took / sum(len(each.rewards) for each in episodes)
     return Findings(recipe, limit, max(lengths, default=None), episodes, starts, witnesses, seconds)
 
@@ -92,6 +92,10 @@ def time_limit(env: Any) -> int | None:
     kind = import_extra("gymnasium").wrappers.TimeLimit
     limits = (each._max_episode_steps for each in layers_of(env) if isinstance(each, kind))
     return min(map(int, limits), default=None)
+
+
+def _with_masks(recipe: Recipe, masked: bool) -> Recipe:
+    return recipe._replace(layout=dataclasses.replace(recipe.layout, masked=masked))
 
 
 def _is_wide(recipe: Recipe, turn: int) -> bool:

@@ -111,17 +111,18 @@ class Player:
         with self.generators.kept():
             self.generators.seed(seed)
             self.env = recipe.make() if recipe.make else recipe.instance
-        self.env.unwrapped.np_random, self.env.action_space.sample()
         found = []
-        for turn in range(2):  # Those that `reset` replaces need no seed from us.
-            self.play(recipe.at_random(), [Job(turn, False, WARM_UP)])
-            found.append(Generators((self.env, recipe.restart)))
+        with Generators((self.env, recipe.restart)).kept():
+            self.env.unwrapped.np_random, self.env.action_space.sample()
+            for turn in range(2):  # Those that `reset` replaces need no seed from us.
+                self.play(recipe.at_random(), [Job(turn, False, WARM_UP)])
+                found.append(Generators((self.env, recipe.restart)))
         self.generators = found[1]
         self.generators.own = [g for g in found[1].own if any(g is old for old in found[0].own)]
 
     def play(self, plan: Plan, jobs: Sequence[Job], allowance: float = np.inf) -> list[Episode]:
         """Each in turn, until the steps are spent or the policy breaks."""
-        agent, episodes = PlanAgent(plan), []
+        agent, episodes = PlanAgent(plan, 0), []
         with self.borrowed(plan):
             for job in jobs:
                 episodes.append(self.episode(agent, job, min(job.most, allowance)))
@@ -180,7 +181,7 @@ class WatchedAgent(PlanAgent):
     """It calls `before_step` whenever it is to act."""
 
     def __init__(self, plan: Plan, before_step: Callable[[], None]) -> None:
-        super().__init__(plan)
+        super().__init__(plan, 0)
         self._before_step = before_step
 
     def act(self, observation: Any, mask: Any = None) -> Any:

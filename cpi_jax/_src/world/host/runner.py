@@ -20,7 +20,7 @@ from cpi_jax._src.world.host.stage import Stage
 from cpi_jax._src.world.host.workers import Workers
 
 WORTH_WORKERS = 3.0  # Seconds of steps.
-MOST_RECORDED = 4096
+EARLY, MOST_RECORDED = 16, 4096  # One of so many first episodes is recorded, for so many steps.
 REPLAYED_SHARE = 16  # One step in so many is played again.
 CHANGED = (
     "The environment object has changed since it was given to from_gymnasium, or state survives "
@@ -64,7 +64,7 @@ class Runner:
         """
         with self._lock:
             stage, turn = self._opened(), jobs[0].seed
-            recorded = turn % -(-len(jobs) // 2)
+            recorded = turn % min(-(-len(jobs) // 2), EARLY)
             jobs[recorded] = jobs[recorded]._replace(recorded=min(length, MOST_RECORDED))
             expected = sum(min(job.most, self.findings.longest or job.most) for job in jobs)
             self._seconds += expected * self.findings.step_seconds

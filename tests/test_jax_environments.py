@@ -1,0 +1,74 @@
+"""Other libraries' JAX environments, against their own loops."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import cpi_jax
+
+KEYS = jax.random.split(jax.random.key(0), 2000)
+
+
+def assert_near(problem, rule, returns):
+    found = cpi_jax.evaluate(problem, rule, rollouts=len(returns)).start_return
+    assert found == pytest.approx(
+        returns.mean(), abs=5 * returns.std() / len(returns) ** 0.5 + 1e-5
+    )
+
+
+def test_a_gymnax_wrapper_counts_and_the_time_limit_is_no_season():
+    gymnax = pytest.importorskip("gymnax")
+    from gymnax.wrappers.purerl import LogWrapper, StickyActionWrapper
+
+    core, settings = gymnax.make("CartPole-v1")
+    env = LogWrapper(StickyActionWrapper(core, 0.6))
+
+    def rule(seen):
+        return (seen[2] + 0.3 * seen[3] > 0) * 1
+
+    def episode(key):
+        def step(carry, key):
+            seen, state, over = carry
+            seen, state, reward, terminated, truncated, _ = env.step(
+                key, state, rule(seen), settings
+            )
+            return (seen, state, over | terminated | truncated), reward * ~over
+
+        return jax.lax.scan(step, (*env.reset(key, settings), False), jax.random.split(key, 500))[
+            1
+        ].sum()
+
+    problem, returns = cpi_jax.from_gymnax((env, settings)), jax.jit(jax.vmap(episode))(KEYS)
+    assert returns.mean() < 450  # Without the wrapper it is 500.
+    assert_near(problem, rule, returns)
+    assert (problem.horizon, problem.season) == (500, None)
+    assert cpi_jax.from_gymnax("CartPole-v1", horizon=500).season == 500
+
+
+@pytest.mark.slow
+def test_jumanjis_knapsack_has_the_return_of_a_greedy_packing():
+    pytest.importorskip("jumanji")
+    returns = []
+    for weights, values in np.random.default_rng(0).random((2000, 2, 50)):
+        room, total = 12.5, 0.0
+        for item in np.argsort(-values):
+            if weights[item] <= room:
+                room, total = room - weights[item], total + values[item]
+        returns.append(total)
+    problem = cpi_jax.from_jumanji("Knapsack-v1")
+    assert_near(problem, lambda x: jnp.argmax(x.values * x.action_mask), np.array(returns))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options", "actions", "limit"),
+    [("Minesweeper-v0", {}, 100, 100), ("Cleaner-v0", {"time_limit": 9}, (4, 4, 4), 9)],
+)
+def test_jumanjis_joint_masks_agents_and_limits(name, options, actions, limit):
+    pytest.importorskip("jumanji")
+    problem = cpi_jax.from_jumanji(name, **options)
+    assert (problem.num_actions, problem.time_limit) == (actions, limit)
+    found = cpi_jax.evaluate(problem, "uniform", rollouts=200)
+    # An invalid move would end a cleaner's episode at once.
+    assert found.cut_share == (name == "Cleaner-v0")
