@@ -276,6 +276,30 @@ MISTAKES = {
         "for index in range(updates)",
         "claims.py::test_on_a_table_the_start_is_guarded_exactly_by_both_drivers",
     ),
+    "Not replaying episodes during a test": Mistake(
+        "world/host/runner.py",
+        "if not stage.recipe.independent:",
+        "if False:",
+        "plain_loop.py::test_state_that_shows_only_during_a_test_is_caught_there",
+    ),
+    "Reading a table that a subclass steps otherwise": Mistake(
+        "app/formats/gymnasium_envs.py",
+        'module.startswith("gymnasium.envs.toy_text")',
+        "True",
+        "plain_loop.py::test_a_table_is_read_only_if_the_steps_only_read_it",
+    ),
+    "Carrying a rule's memory into the next episode": Mistake(
+        "runtime/rules.py",
+        "(self.reset or self.put_back)()",
+        "(self.reset or list)()",
+        "rules.py::test_a_rule_earns_what_it_does_in_a_plain_loop_and_is_left_as_it_was",
+    ),
+    "Using a worker that plays otherwise": Mistake(
+        "world/host/runner.py",
+        "return all(all_alike(stage.recipe.layout, ours, each) for each in theirs)",
+        "return True",
+        "workers.py::test_a_worker_that_plays_otherwise_is_not_used",
+    ),
 }
 
 

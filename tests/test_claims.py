@@ -1,5 +1,6 @@
 """What a result claims by default, in Python, on the command line and in a sweep."""
 
+import contextlib
 import json
 import sys
 
@@ -11,6 +12,7 @@ import pytest
 import cpi_jax
 from cpi_jax import CPI, InputError, Stop, estimate, exact, methods
 from cpi_jax._src.app.cli.main import main
+from cpi_jax._src.world.host.stage import Stage
 from cpi_jax.choosers import Learner
 from experiments.audit.proposers import Place
 from experiments.audit.unbounded import Offering
@@ -158,8 +160,13 @@ def test_every_step_is_counted_and_within_the_budget(algorithm):
     options = {"horizon": 12, "restart": lambda env, seed: env.reset(seed=seed)}
     problem, rows = cpi_jax.from_gymnasium(lambda: Counting(Walk()), **options), []
     taken.clear()
+    with contextlib.closing(Stage(problem.runner.findings.recipe)) as stage:
+        assert stage.can_be_copied
+    assert (opening := len(taken)) <= 304  # The fixed check that the manual states.
+    taken.clear()
     result = cpi_jax.solve(problem, algorithm, budget=2e4, callback=rows.append)
-    assert 0.95 * 2e4 < len(taken) == result.simulator_steps + result.evaluation_steps <= 2e4
+    assert 0.95 * 2e4 < (counted := result.simulator_steps + result.evaluation_steps) <= 2e4
+    assert len(taken) == counted + opening
 
     curve = result.curve
     assert curve["learner_return"].count() >= 50

@@ -75,11 +75,11 @@ def test_solve_save_evaluate_and_continue(cli):
     assert "already holds a run" in cli(f"solve {model} --out run", status=2)
 
 
-def test_the_exact_method_certifies_nothing_and_shows_typos(cli):
+def test_the_exact_method_certifies_nothing_and_names_the_ends(cli):
     found = cli("solve trip.csv --discount 0.5 --method exact --json")
     assert (found["certificate"], found["converged"]) == (None, True)
-    assert found["values"] == [1, 2.5, 0]
-    assert "only as successors: 'wrok'" in cli("solve trip.csv --discount 0.5 --method exact")
+    assert found["values"] == [0, 1, 2.5]
+    assert "only as successors: 'away'" in cli("solve trip.csv --discount 0.5 --method exact")
 
 
 @pytest.mark.slow
@@ -149,14 +149,14 @@ def test_options_reach_gymnasium(cli):
 
 def test_every_listed_built_in_model_loads(cli):
     listed = [name for name in cli("list --json")["models"] if "FILE" not in name]
-    built_in = [name for name in listed if not name.startswith("gym")]
-    assert len(built_in) == 10
+    built_in = [name for name in listed if not name.startswith(("gym", "jumanji"))]
+    assert len(built_in) == 12
     for name in built_in:
         problem = named_model(name).problem
         if isinstance(problem, TabularMDP):
             assert np.isfinite(cli(f"evaluate {name} --policy uniform --json")["start_return"])
         else:
-            assert problem.num_actions > 1
+            assert problem.space.size > 1
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import cpi_jax
+from tests.test_docs import ROOT, blocks
 
 KEYS = jax.random.split(jax.random.key(0), 2000)
 
@@ -72,3 +73,45 @@ def test_jumanjis_joint_masks_agents_and_limits(name, options, actions, limit):
     found = cpi_jax.evaluate(problem, "uniform", rollouts=200)
     # An invalid move would end a cleaner's episode at once.
     assert found.cut_share == (name == "Cleaner-v0")
+
+
+def recipe(name):
+    (text,) = (text for _, title, text in blocks(ROOT / "docs/libraries.md") if name in title)
+    exec(text, names := {})
+    return names[name]
+
+
+@pytest.mark.slow
+def test_the_recipe_for_pgx():
+    env = pytest.importorskip("pgx").make("2048")
+
+    def episode(key):
+        def step(state, key):
+            one, other = jax.random.split(key)
+            action = jax.random.categorical(one, jnp.log(state.legal_action_mask))
+            state = env.step(state, action, other)
+            return state, state.rewards[0]
+
+        keys = jax.random.split(key, 151)
+        return jax.lax.scan(step, env.init(keys[0]), keys[1:])[1].sum()
+
+    returns = jax.jit(jax.vmap(episode))(KEYS[:500])
+    assert_near(recipe("from_pgx")(env, horizon=150), "uniform", returns)
+
+
+@pytest.mark.slow
+def test_the_recipe_for_navix():
+    env = pytest.importorskip("navix").make("Navix-Empty-Random-5x5-v0", max_steps=30)
+
+    def episode(key):
+        def step(carry, action):
+            now, over = env.step(carry[0], action), carry[1]
+            return (now, over | now.is_done()), now.reward * ~over
+
+        one, other = jax.random.split(key)
+        actions = jax.random.randint(one, (30,), 0, len(env.action_set))
+        return jax.lax.scan(step, (env.reset(other), False), actions)[1].sum()
+
+    returns = jax.jit(jax.vmap(episode))(KEYS)
+    assert returns.mean() > 0.1
+    assert_near(recipe("from_navix")(env), "uniform", returns)

@@ -30,7 +30,7 @@ class Resetting(Counting):
 
 
 def one_run(family, seed, delta):
-    """Whether it is false, and its claims. It is `certify` on a simulator, or `solve` on an environment."""
+    """Whether it is false, and its claims: of `certify` on a simulator, or `solve` on the host."""
     table, first = model(family, seed)
     tables = np.asarray(script(FATES[seed % len(FATES)], table, first, seed))
     even = table.mask / table.mask.sum(1, keepdims=True)

@@ -1,4 +1,4 @@
-"""Default runs with integer vectors, items and memory, on two steps whose outcomes can be listed."""
+"""Default runs with integer vectors, items and memory, on two steps of few outcomes."""
 
 import functools
 import itertools
@@ -66,7 +66,7 @@ def exact_return(kind, policy):
 
 
 def one_run(kind, family, seed, delta):
-    """Whether it is false, and its updates. An odd seed goes on from a run that leaves little to gain."""
+    """Whether it is false, and its updates. An odd seed starts with little left to gain."""
     problem, cpi = problem_of(kind), cpi_jax.CPI(delta=delta)
     seed += 1000 * sum(map(ord, family))
     first = _trained(kind) if seed % 2 else None

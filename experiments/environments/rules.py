@@ -25,3 +25,10 @@ def newsvendor(observation):
     """Order up to the mean demand over the lead time and one more period."""
     mean, pipeline = observation[4], observation[5:]
     return np.clip([(len(pipeline) + 1) * mean - pipeline.sum()], 0, 2000)
+
+
+def echelons(observation, levels=(128, 276, 567)):
+    """For InvManagement: order up to a level at each stage, counting all that is downstream."""
+    stock, orders = observation[:3], observation[3:].reshape(10, 3)
+    coming = [orders[-lead_time:, stage].sum() for stage, lead_time in enumerate((3, 5, 10))]
+    return np.clip(np.array(levels) - np.cumsum(stock + coming), 0, [100, 90, 80]).astype(np.int16)

@@ -115,7 +115,7 @@ def record(file, key, measure):
     key = {name: str(value) for name, value in key.items()}
     if any(key.items() <= row.items() for row in rows_of(file)):
         return
-    row = key | {name: f"{value:.6g}" for name, value in measure().items()}
+    row = key | {name: x if isinstance(x, str) else f"{x:.6g}" for name, x in measure().items()}
     RESULTS.mkdir(exist_ok=True)
     with (RESULTS / file).open("a", newline="") as out:
         writer = csv.DictWriter(out, row, lineterminator="\n")

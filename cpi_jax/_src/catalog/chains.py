@@ -20,10 +20,10 @@ def serial_chain() -> Problem:
     """Three stages in series, each of which orders from the next (Clark and Scarf, 1960).
 
     This is Example 6.1 of Snyder and Shen, whose least cost is 47.65 a period. From the customer
-    upwards, a unit costs 7, 4 and 2 to hold, and an order takes 1, 1 and 2 periods. Demand is normal
-    with mean 5 and deviation 1, and costs 37.12 for each period that it waits. An order is capped by
-    the supplier's stock. The state is each stage's net stock, then the last one's order on its way.
-    The usual rule orders up to the echelon levels 6, 12 and 23.4, and costs 48.84.
+    upwards, a unit costs 7, 4 and 2 to hold, and an order takes 1, 1 and 2 periods. Demand is
+    normal with mean 5 and deviation 1, and costs 37.12 for each period that it waits. An order is
+    capped by the supplier's stock. The state is each stage's net stock, then the last one's order
+    on its way. The usual rule orders up to the echelon levels 6, 12 and 23.4, and costs 48.84.
     """
 
     def step(key: jax.Array, state: jax.Array, order: jax.Array) -> tuple[jax.Array, ...]:
@@ -53,10 +53,10 @@ def warehouse(*, emergency_share: float = 0.8) -> Problem:
 
     Each retailer's demand is Poisson with mean 3. A customer who finds no stock asks, with the
     probability `emergency_share`, for a unit from the warehouse. A sale that is lost costs 9, and a
-    unit costs 1 to hold at a retailer and 0.5 at the warehouse. An action is the warehouse's order of
-    up to 24, which takes 2 periods, and each retailer's of up to 9, which takes 1. If stock is short,
-    it is shared in proportion. The state is the warehouse's stock, its order on the way, and each
-    retailer's stock. The usual rule is the best echelon base-stock rule.
+    unit costs 1 to hold at a retailer and 0.5 at the warehouse. An action is the warehouse's order
+    of up to 24, which takes 2 periods, and each retailer's of up to 9, which takes 1. If stock is
+    short, it is shared in proportion. The state is the warehouse's stock, its order on the way, and
+    each retailer's stock. The usual rule is the best echelon base-stock rule.
     """
     emergency_share = check_number("emergency_share", emergency_share, 0, 1)
     from scipy.special import pdtrc  # Slow to import.

@@ -119,7 +119,7 @@ def roll_out(
         merge: stop a sample once its branches are in one state, and so can no longer differ.
         undiscounted: add up plain rewards. Of the returns, only `total` then means anything.
         lanes: about how many a CPU should step at once.
-        allowance, longest: on an environment, the most steps of them all and of one that is replayed.
+        allowance, longest: on an environment, the most steps of them all, and of a replay.
     """
     key, meter = meter.split()
     discount = jnp.where(undiscounted, 1, f32(problem.discount))

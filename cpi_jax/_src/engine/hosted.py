@@ -52,7 +52,7 @@ def play(
     discount: jax.Array,
     longest: Any,
 ) -> tuple[Played, jax.Array]:
-    """The first `count` episodes of a block, or those of them that `allowance` pays for; and faults."""
+    """The first `count` episodes of a block, as far as `allowance` pays for them; and faults."""
     runner, layout, size = problem.runner, problem.layout, len(lengths)
     sign, is_average = -1 if problem.costs else 1, problem.average
     usual = problem.criterion.end if problem.counts_whole_episodes else None

@@ -24,7 +24,7 @@ def advance(
 ) -> tuple[State, Step]:
     """Lanes that are not `live` stay as they are, and their `Step` means nothing.
 
-    `time` is each lane's step in its episode. With `in_turn` there is one lane, for rules in Python.
+    `time` is each lane's step in its episode. With `in_turn` there is one lane, for Python rules.
     """
     view = problem.views(states, time if problem.season else None)._replace(live=live)
     if in_turn:

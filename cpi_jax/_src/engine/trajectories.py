@@ -23,7 +23,7 @@ from cpi_jax._src.world.mdp import MDP, State
 
 
 class Walkers(NamedTuple):
-    """Where each lane left off, whether it restarts first, and under a horizon or a time limit its next step.
+    """Where each lane left off, whether it restarts first, and its next step if there is a limit.
 
     An environment keeps its own.
     """

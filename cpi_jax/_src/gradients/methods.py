@@ -166,7 +166,7 @@ class NPG(ActorCritic, kw_only=True):
 class PPO(ActorCritic, kw_only=True):
     """Proximal policy optimisation, with the clipped objective and normalised advantages.
 
-    Where actions are quantities, a batch's step is shortened to a KL divergence of about 0.05 at most.
+    Where actions are quantities, a batch's step is cut to a KL divergence of about 0.05.
 
     Attributes:
         learning_rate: default: 0.01 on a table, else 0.001.

@@ -37,7 +37,7 @@ class FunctionPolicy(InSpace):
 
     It is called as `function(observation)`, or as `function(params, observation)` if there are
     `params`. Those are traced, so that a chooser can return new ones in every round. Without
-    `params` it may be any Python. `num_actions` is as for a `Problem`, and `box` its `action_range`.
+    `params` it may be any Python. `num_actions` is a `Problem`'s, and `box` its `action_range`.
     """
 
     function: Callable[..., Any] = static()

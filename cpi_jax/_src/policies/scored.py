@@ -91,7 +91,7 @@ class Actor(Scored):
         variance: Any,
         **sizes: Any,
     ) -> "Actor":
-        """Untrained, with its inputs scaled to `views`, and with that `variance` in each quantity."""
+        """Untrained, with its inputs scaled to `views`, and that `variance` in each quantity."""
         params = network.initial_params(key, seen_in(views), space.mask_size + space.quantities)
         if space.quantities:
             own = {"log_spread": jnp.log(f32(variance)) / 2, "origin": f32(0), "unit": f32(1)}
@@ -124,7 +124,7 @@ class Actor(Scored):
         return jax.vmap(draw)
 
     def sized_like(self, profiles: jax.Array) -> Self:
-        """For a rule with those `profiles`, which may use little of a range that is generously wide."""
+        """For a rule with those `profiles`, which may use little of a generous range."""
         if not self.space.quantities:
             return self
         means, idle = jax.vmap(self.space.means)(profiles)

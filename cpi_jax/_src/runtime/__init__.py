@@ -1,1 +1,1 @@
-"""Policies in NumPy alone. Tests on environments run this code, and exported files are made of it."""
+"""Policies in NumPy alone. Tests on environments run this code, and exported files hold it."""

@@ -81,7 +81,7 @@ class Actions:
         return np.clip(self.centre + self.radius * point, self.low, self.high)
 
     def nearest(self, flat: np.ndarray) -> np.ndarray:
-        """To flat actions that a rule may have put between the lists' values, or beyond the ends."""
+        """To flat actions that a rule may have put between listed values, or beyond the ends."""
         picks = np.clip(np.rint(flat[..., : self.parts]), 0, self.counts - 1)
         return np.concatenate([picks, np.clip(flat[..., self.parts :], self.low, self.high)], -1)
 

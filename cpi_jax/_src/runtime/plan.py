@@ -198,7 +198,7 @@ class PlanAgent:
             rule.begin(None if seed is None else seed + 2**31)
 
     def act(self, observation: Any, mask: Any = None) -> Any:
-        """The action for this step. Give the mask if there is one, unless the observation has it."""
+        """The action for this step. Give any mask, unless the observation has it."""
         plan = self.plan
         seen = plan.see(observation, self.step, mask, self._memory)
         action = plan.act(seen, self._rng)

@@ -60,7 +60,7 @@ class Rule:
 
     @contextlib.contextmanager
     def borrowed(self, *, for_probing: bool = False) -> Iterator[None]:
-        """For some episodes. Afterwards it and all generators are as they were, but for its logs."""
+        """For some episodes. Afterwards it, its logs apart, and all generators are restored."""
         self.hold()
         self._generators = Generators(None if self.is_model else self.source)
         try:

@@ -68,7 +68,7 @@ class View(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """Some steps of one episode under random actions, on the host. A view is an observation and a mask."""
+    """Steps of one episode under random actions. A view is an observation and a mask."""
 
     views: list[tuple[Any, Any]]
     actions: Any

@@ -47,7 +47,7 @@ def answers(file: bytes, contents: Contents) -> np.ndarray:
 
 
 def _bodies(module: ModuleType, imports: set[str], found: dict[str, str]) -> dict[str, str]:
-    """The code of `module` and of ours that it needs, without their imports, which are collected."""
+    """The code of `module` and of ours that it needs. Their imports are collected apart."""
     source = inspect.getsource(module).partition(MARK)[0]
     statements = [x for x in ast.parse(source).body if isinstance(x, ast.Import | ast.ImportFrom)]
     for statement in statements:

@@ -29,7 +29,7 @@ class Contents(NamedTuple):
         plan: of any policy but a table's. Its layout has a field even if that is not known.
         columns, steps, masks, memories: the questions. There is a column for each field.
         answers: profiles.
-        stand_ins: for the user's `rule` and `features`, which are never run; or a table's `actions`.
+        stand_ins: for the user's `rule` and `features`, which never run; or a table's `actions`.
     """
 
     constants: dict[str, Any]

@@ -67,7 +67,7 @@ def probabilities(
 def mean_action(
     observation: Any, *, step: Any = None, mask: Any = None, rule: Any = None, features: Any = None
 ) -> np.ndarray:
-    """The centre of what `act` draws, which the certificate is about. For several arrays it is flat."""
+    """The centre of what `act` draws, flat for several arrays. The certificate is about `act`."""
     plan = _kept_plan(rule, features)
     listed, others = plan.profile(plan.see(observation, step, mask))
     slots, values = plan.layout.slots, np.nonzero(plan.actions.exists)

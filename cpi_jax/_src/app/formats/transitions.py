@@ -211,7 +211,7 @@ def _transitions_only(columns: Columns, paid: str) -> Columns:
 
 
 def _refuse_dead_ends(columns: Columns, unmarked: np.ndarray, states: list[Any]) -> None:
-    """A successor with no rows is terminal, unless other ends are marked or it seems mistyped."""
+    """A successor with no rows is terminal, unless the file marks ends or it seems mistyped."""
     rows = np.flatnonzero(unmarked & (columns["probability"] > 0))
     firsts = np.unique(columns["next_state"][rows], return_index=True)[1]
     words = {_letters(states[place]) for place in np.unique(columns["state"])} if len(rows) else ()
@@ -219,7 +219,7 @@ def _refuse_dead_ends(columns: Columns, unmarked: np.ndarray, states: list[Any])
         state = states[columns["next_state"][row]]
         word = _letters(state)
         alike = word not in words and difflib.get_close_matches(word, words, 1, 0.75)
-        if alike or np.any(columns.get("terminated", False)):
+        if alike or "terminated" in columns:
             raise InputError(
                 f"Line {columns['line'][row]} leads to {state!r}, which has no rows of its own. "
                 "If it is mistyped, correct it. If the episode ends there, write true in a column "

@@ -66,7 +66,8 @@ def solve(
         The policy, its certificate, and its returns beside those of the first policy. `print` gives
         a report.
     """
-    algorithm, key = CPI() if algorithm is None else algorithm, key_of(seed)
+    algorithm = CPI() if algorithm is None else algorithm
+    key_of(seed)  # A bad seed is refused before any work.
     if isinstance(algorithm, Exact):
         given = {"budget": budget, "seed": seed or None, "checkpoint": checkpoint}
         for name, value in (given | {"progress": progress, "callback": callback}).items():
@@ -78,13 +79,22 @@ def solve(
     budget = algorithm.default_budget(problem) if budget is None else budget
     inputs = driver.inputs_of(problem, algorithm, init, budget)
     kept = Checkpoint(checkpoint, inputs, seed) if checkpoint else None
+    with problem.in_use():
+        result = _solved(inputs, seed, kept, progress, callback)
+    settings = result.settings | ({"init": "uniform"} if is_uniform(init) else {})
+    return _warning_of(dataclasses.replace(result, settings=settings))
+
+
+def _solved(
+    inputs: Inputs, seed: int, kept: Checkpoint | None, progress: Any, callback: Any
+) -> Result:
     inputs, budget = keeping_steps_to_report(kept.inputs if kept else inputs), int(inputs.budget)
     driving = functools.partial(driven_by, Compiler(inputs, budget))
     forget()
 
-    with watching(progress) as progress, problem.in_use(), contextlib.ExitStack() as stack:
+    with watching(progress) as progress, contextlib.ExitStack() as stack:
         with driving():
-            now = begun(inputs, key)
+            now = begun(inputs, key_of(seed))
         raise_for_faults(now.state.meter.faults)
         now = kept.restored(now) if kept else now
         if kept:  # Also after an exception, so that no finished round is lost.
@@ -108,20 +118,16 @@ def solve(
             if now.stop == Stop.RUNNING:
                 state = inputs.algorithm._interrupted(inputs.problem, state)
             run = driver.summed_up(inputs, now._replace(state=state))
-        with problem.in_use():
-            result = result_of(inputs, run, exact.returns, seed, budget)
-        if not isinstance(problem, TabularMDP) and (
-            rule := rule_in(result.policy) or rule_in(result.candidate)
-        ):
+        result = result_of(inputs, run, exact.returns, seed, budget)
+        if isinstance(inputs.problem, TabularMDP):
+            result = dataclasses.replace(result, **diagnose(inputs.problem, run.policy))
+        elif rule := rule_in(result.policy) or rule_in(result.candidate):
             result = dataclasses.replace(result, _rule_record=record_of(rule, inputs.problem))
-        table = isinstance(problem, TabularMDP) and diagnose(inputs.problem, run.policy)  # type: ignore[arg-type]
-        settings = result.settings | ({"init": "uniform"} if is_uniform(init) else {})
-        policy = jax.device_put(run.policy)
-        return dataclasses.replace(result, **table or {}, policy=policy, settings=settings)
+        return dataclasses.replace(result, policy=jax.device_put(run.policy))
 
     with contextlib.suppress(KeyboardInterrupt):  # One Ctrl-C this late must not lose the run.
-        return _warning_of(finish())
-    return _warning_of(finish())
+        return finish()
+    return finish()
 
 
 def begun(inputs: Inputs, key: jax.Array) -> Run:

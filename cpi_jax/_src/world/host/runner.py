@@ -84,7 +84,7 @@ class Runner:
             return whole, steps
 
     def walk(self, plan: Plan, walk: Walk, steps_ahead: float) -> Steps:
-        """Where copies would interfere, or a rule must see whole episodes, one environment serves."""
+        """One environment serves where copies interfere, or a rule must see whole episodes."""
         with self._lock:
             stage = self._opened()
             if not (in_batches(plan) and stage.can_be_copied):

@@ -128,7 +128,7 @@ class Space(abc.ABC):
 
     @abc.abstractmethod
     def means(self, profile: jax.Array) -> tuple[jax.Array, Any]:
-        """For each quantity: its mean under `profile`, and the value that stands for doing nothing."""
+        """For each quantity: its mean under `profile`, and the value for doing nothing."""
 
     @abc.abstractmethod
     def cloning_loss(
