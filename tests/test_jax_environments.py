@@ -12,6 +12,7 @@ KEYS = jax.random.split(jax.random.key(0), 2000)
 
 
 def assert_near(problem, rule, returns):
+    returns = np.asarray(returns)
     found = cpi_jax.evaluate(problem, rule, rollouts=len(returns)).start_return
     assert found == pytest.approx(
         returns.mean(), abs=5 * returns.std() / len(returns) ** 0.5 + 1e-5

@@ -78,7 +78,7 @@ def test_a_rule_whose_memory_is_out_of_reach_or_that_returns_nonsense_is_refused
     calls = itertools.count()
     with pytest.raises(InputError, match="memory survives"):
         cpi_jax.evaluate(walk(), lambda state: int(next(calls) % 3 > state["position"]))
-    with pytest.raises(InputError, match=r"must return an integer action.*'left'"):
+    with pytest.raises(InputError, match=r"must return numbers as its action.*'left'"):
         cpi_jax.evaluate(walk(), lambda state: "left" if state["position"] < 9 else 0)
 
 

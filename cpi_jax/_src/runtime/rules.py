@@ -60,14 +60,20 @@ class Rule:
 
     @contextlib.contextmanager
     def borrowed(self, *, for_probing: bool = False) -> Iterator[None]:
-        """For some episodes. Afterwards it, its logs apart, and all generators are restored."""
+        """For some episodes. Afterwards all generators are restored, and it is ready for another.
+
+        Whatever its own `reset` leaves must stay, as in the user's loop, so that replays see it.
+        """
         self.hold()
         self._generators = Generators(None if self.is_model else self.source)
         try:
             with self._generators.kept():
                 yield
+                if self.reset:
+                    self.reset()
         finally:
-            self.put_back()
+            if for_probing or not self.reset:
+                self.put_back()
             if for_probing and self._snapshot is not None:
                 self._snapshot.restore()
             self._snapshot = self._generators = None
@@ -93,7 +99,7 @@ class Rule:
         for episode in episodes:
             self.begin(0)
             steps = enumerate(copy.deepcopy(episode))
-            found.append([numbers_in(self(seen, n, mask)).tolist() for n, (seen, mask) in steps])
+            found.append([_as_numbers(self(seen, n, mask)) for n, (seen, mask) in steps])
         return found
 
     def answerable(self, episodes: Episodes, most: int) -> Episodes:
@@ -105,7 +111,7 @@ class Rule:
                 kept.append([])
                 for step, (seen, mask) in enumerate(episode[: min(most, LONGEST_ASKED)]):
                     try:
-                        numbers_in(self(copy.deepcopy(seen), step, mask))
+                        _as_numbers(self(copy.deepcopy(seen), step, mask))
                     except Exception:  # Its own episodes may never come here.
                         if len(kept) == 1 and step == 0:
                             raise
@@ -153,6 +159,13 @@ def reset_of(rule: Any) -> Callable[[], Any] | None:
         p for p in _parameters(reset).values() if p.default is p.empty and p.kind not in optional
     ]
     return reset if callable(reset) and not needs else None
+
+
+def _as_numbers(answer: Any) -> list[float]:
+    try:
+        return numbers_in(answer).tolist()
+    except InputError:
+        raise InputError(f"A policy must return numbers as its action, not {answer!r}.") from None
 
 
 def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
