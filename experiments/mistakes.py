@@ -289,9 +289,9 @@ MISTAKES = {
         "plain_loop.py::test_a_table_is_read_only_if_the_steps_only_read_it",
     ),
     "Carrying a rule's memory into the next episode": Mistake(
-        "runtime/rules.py",
-        "(self.reset or self.put_back)()",
-        "(self.reset or list)()",
+        "runtime/memory.py",
+        "if not self._has_reset:",
+        "if False:",
         "rules.py::test_a_rule_earns_what_it_does_in_a_plain_loop_and_is_left_as_it_was",
     ),
     "Using a worker that plays otherwise": Mistake(

@@ -12,7 +12,7 @@ KEYS = jax.random.split(jax.random.key(0), 2000)
 
 
 def assert_near(problem, rule, returns):
-    returns = np.asarray(returns)
+    returns = np.asarray(returns, float)
     found = cpi_jax.evaluate(problem, rule, rollouts=len(returns)).start_return
     assert found == pytest.approx(
         returns.mean(), abs=5 * returns.std() / len(returns) ** 0.5 + 1e-5
@@ -116,3 +116,29 @@ def test_the_recipe_for_navix():
     returns = jax.jit(jax.vmap(episode))(KEYS)
     assert returns.mean() > 0.1
     assert_near(recipe("from_navix")(env), "uniform", returns)
+
+
+def test_gymnax_wrappers_decide_what_is_seen_and_where_an_episode_ends():
+    gymnax = pytest.importorskip("gymnax")
+    from gymnax.wrappers.purerl import GymnaxWrapper
+
+    class Mirrored(GymnaxWrapper):
+        def reset(self, key, params=None):
+            seen, state = self._env.reset(key, params)
+            return -seen, state
+
+        def step(self, key, state, action, params=None):
+            seen, *rest = self._env.step(key, state, action, params)
+            return -seen, *rest
+
+    class Endless(GymnaxWrapper):
+        def step(self, key, state, action, params=None):
+            seen, state, reward, *_, info = self._env.step(key, state, action, params)
+            return seen, state, reward, False, False, info
+
+    core, settings = gymnax.make("CartPole-v1")
+    problem = cpi_jax.from_gymnax((Mirrored(core), settings.replace(max_steps_in_episode=60)))
+    found = cpi_jax.evaluate(problem, lambda x: (x[2] + 0.5 * x[3] < 0) * 1, rollouts=60)
+    assert found.start_return == 60
+    with pytest.raises(cpi_jax.InputError, match="outlasts the time limit of 500"):
+        cpi_jax.from_gymnax((Endless(core), settings))

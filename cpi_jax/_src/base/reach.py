@@ -1,11 +1,11 @@
-"""What a piece of the user's Python can reach: its random generators, and its memory."""
+"""What a piece of the user's Python can reach, and the random generators among that."""
 
 import collections
 import contextlib
+import dis
 import functools
 import gc
 import inspect
-import operator
 import random
 import sys
 import types
@@ -17,14 +17,13 @@ import numpy as np
 GENERATORS = random.Random, np.random.Generator, np.random.RandomState
 LIBRARIES = {"cpi_jax", "flax", "gymnasium", "jax", "jaxlib", "numpy", "pandas", "scipy", "torch"}
 LIBRARIES |= sys.stdlib_module_names - {"__main__"}
-MOST_SEARCHED, LARGEST_KEPT, LONGEST_COMPARED = 20_000, 10**6, 1000
+MOST_SEARCHED = 20_000
 CONTAINERS = dict, list, set, collections.deque, bytearray, np.ndarray
 TRANSPARENT = (
     *(*CONTAINERS, tuple, type, property, staticmethod, classmethod, functools.partial),
     *(types.CellType, types.FunctionType, types.MethodType, types.ModuleType),
     types.SimpleNamespace,
 )
-MISSING = object()
 
 
 def within_reach(
@@ -42,18 +41,19 @@ def within_reach(
         seen.add(id(thing))
         parts: list[Any]
         if inspect.isfunction(thing):
-            names = frozenset(() if _is_library(thing.__module__) else _names(thing.__code__))
+            names = frozenset(() if is_library(thing.__module__) else names_in(thing.__code__))
             own = thing.__closure__, thing.__defaults__, thing.__kwdefaults__, vars(thing)
-            parts = [*own, *map(thing.__globals__.get, sorted(names))]
+            used = names and names_in(thing.__code__, "LOAD_GLOBAL", "LOAD_NAME")
+            parts = [*own, *map(thing.__globals__.get, sorted(used))]
         elif inspect.ismodule(thing):
-            used = frozenset() if _is_library(thing.__name__) else names & vars(thing).keys()
+            used = frozenset() if is_library(thing.__name__) else names & vars(thing).keys()
             parts = [*map(vars(thing).get, sorted(used))]
         elif inspect.isclass(thing):
-            parts = [] if _is_library(thing.__module__) else [*vars(thing).values(), *thing.__mro__]
+            parts = [] if is_library(thing.__module__) else [*vars(thing).values(), *thing.__mro__]
         elif inspect.isframe(thing) or isinstance(thing, GENERATORS):
             parts = []
         else:
-            parts = [_attributes_of(thing), *gc.get_referents(thing)]
+            parts = [attributes_of(thing), *gc.get_referents(thing)]
         yield thing, names
         names = names - used if inspect.ismodule(thing) else names
         holders = (x for x in parts if gc.is_tracked(x) or isinstance(x, (*CONTAINERS, tuple)))
@@ -104,110 +104,29 @@ def state_of(generator: Any) -> Any:
     return (getattr(generator, "getstate", None) or generator.get_state)()
 
 
-class Snapshot:
-    """The variables, attributes and containers that a rule can reach, as they are now."""
-
-    def __init__(self, rule: Any) -> None:
-        self._attributes: list[tuple[Any, str, Any]] = []
-        self._contents: list[tuple[Any, Any]] = []
-        self._namespaces: set[int] = set()
-        for thing, names in within_reach(rule, _is_not_memory):
-            holder, names = _variables_of(thing, names)
-            self._attributes += [(holder, name, _read(holder, name)) for name in names]
-            self._namespaces.add(id(_attributes_of(thing)))
-            if isinstance(thing, CONTAINERS) and getattr(thing, "size", 0) <= LARGEST_KEPT:
-                old = dict(thing) if isinstance(thing, dict) else thing.copy()
-                self._contents.append((thing, old))
-
-    def restore(self, keeping_logs: bool = False) -> bool:
-        """Put back all that has changed, and say if anything had. A log has only been added to."""
-        changed = False
-        for holder, name, value in self._attributes:
-            if _read(holder, name) is not value:
-                changed = True
-                if value is MISSING:
-                    delattr(holder, name)
-                else:
-                    setattr(holder, name, value)
-        for container, old in self._contents:
-            is_log = keeping_logs and isinstance(container, dict | list | set)
-            may_grow = is_log and id(container) not in self._namespaces
-            grown = not isinstance(container, np.ndarray) and len(container) > len(old)
-            if grown and may_grow and len(old) > LONGEST_COMPARED:
-                continue
-            if (grown and not may_grow) or not _still_holds(container, old):
-                changed = True
-                _refill(container, old)
-        return changed
-
-
-class _Globals:
-    pass
-
-
 def is_environment(thing: Any) -> bool:
     return "gymnasium" in sys.modules and isinstance(thing, sys.modules["gymnasium"].Env)
 
 
-def _is_not_memory(thing: Any) -> bool:
-    """The inner workings of a library's objects are not ours to put back."""
-    foreign = _is_library(type(thing).__module__) and not isinstance(thing, TRANSPARENT)
-    return foreign or is_environment(thing)
+def is_library(module: Any) -> bool:
+    """Whether it is one of those that are known to keep nothing of a user's."""
+    return str(module).partition(".")[0] in LIBRARIES
 
 
-def _variables_of(thing: Any, names: frozenset[str]) -> tuple[Any, Any]:
-    """An object with `thing`'s variables as attributes, and the names of those."""
-    if inspect.isfunction(thing):
-        holder = _Globals()
-        holder.__dict__ = thing.__globals__
-        return holder, [name for name in names if not name.startswith("__")]
-    if inspect.ismodule(thing):
-        return thing, () if _is_library(thing.__name__) else names & vars(thing).keys()
-    if inspect.isclass(thing):
-        return thing, () if _is_library(thing.__module__) else vars(thing).keys() - {"__dict__"}
-    if isinstance(thing, types.CellType):
-        return thing, ["cell_contents"]
-    members = (each for kind in type(thing).__mro__ for each in vars(kind).values())
-    slots = (each.__name__ for each in members if inspect.ismemberdescriptor(each))
-    return thing, () if isinstance(thing, TRANSPARENT) else list(slots)
+def is_installed(module: Any) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return is_library(module) or "site-packages" in file or "dist-packages" in file
 
 
-def _read(holder: Any, name: str) -> Any:
-    if inspect.isclass(holder):
-        return vars(holder).get(name, MISSING)
-    try:
-        return getattr(holder, name, MISSING)
-    except ValueError:  # An empty cell.
-        return MISSING
-
-
-def _attributes_of(thing: Any) -> dict[str, Any] | None:
+def attributes_of(thing: Any) -> dict[str, Any] | None:
     return vars(thing) if type(thing).__dictoffset__ and not inspect.isclass(thing) else None
 
 
-def _still_holds(container: Any, old: Any) -> bool:
-    if isinstance(container, np.ndarray):
-        return container.tobytes() == old.tobytes()
-    if isinstance(container, dict):
-        return all(container.get(key, MISSING) is value for key, value in old.items())
-    if isinstance(container, set):
-        return container >= old
-    return len(container) >= len(old) and all(map(operator.is_, container, old))
-
-
-def _refill(container: Any, old: Any) -> None:
-    if isinstance(container, np.ndarray):
-        container[...] = old
-    else:
-        container.clear()
-        (container.update if isinstance(container, dict | set) else container.extend)(old)
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _names(inner)
-
-
-def _is_library(module: Any) -> bool:
-    return str(module).partition(".")[0] in LIBRARIES
+@functools.lru_cache(2**12)
+def names_in(code: types.CodeType, *operations: str) -> frozenset[str]:
+    """Of globals and attributes, in it and its inner functions: all, or these operations'."""
+    own: Any = code.co_names
+    if operations:
+        own = (each.argval for each in dis.get_instructions(code) if each.opname in operations)
+    inner = (names_in(each, *operations) for each in code.co_consts if inspect.iscode(each))
+    return frozenset(own).union(*inner)

@@ -8,18 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.base.freeze import calls_host, frozen_in, trace
+from cpi_jax._src.base.freeze import calls_host, trace
 from cpi_jax._src.base.pytree import is_traced
 from cpi_jax._src.policies.acting import require_single
 from cpi_jax._src.policies.function import FunctionPolicy, UniformPolicy
 from cpi_jax._src.policies.policy import Policy
-from cpi_jax._src.policies.python_rule import PythonRule
 from cpi_jax._src.policies.schedule import Schedule
 from cpi_jax._src.policies.table import TablePolicy, tabulate
+from cpi_jax._src.policies.vetting import vetted
 from cpi_jax._src.runtime.layout import Layout
 from cpi_jax._src.runtime.rules import takes_step
 from cpi_jax._src.world.build import MAX_PAIRS
-from cpi_jax._src.world.checks import samples_of
 from cpi_jax._src.world.faults import raise_caught
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.spaces.discrete import SUM_TOLERANCE
@@ -138,23 +137,9 @@ def _wrapped(problem: MDP, policy: PolicyLike) -> Policy:
         _check_layout(policy._layout, problem.layout)
         policy = policy._replace(_layout=None)
     if not (isinstance(policy, TablePolicy) and isinstance(problem, TabularMDP)):
-        view = problem.example_view()
-        policy = policy.frozen(view)
-        trace("the policy", policy.profile, view)
-        for rule in frozen_in(policy):
-            if isinstance(rule, PythonRule) and not rule.digest:
-                _examine(rule, problem)
+        policy = vetted(policy, problem)
+        trace("the policy", policy.profile, problem.example_view())
     return policy
-
-
-def _examine(rule: PythonRule, problem: MDP) -> None:
-    if (samples := samples_of(problem)) is not None:
-        rule.examine(samples)
-    if rule.is_random and isinstance(problem, TabularMDP):
-        raise InputError(
-            "The policy draws random numbers of its own, so it has no exact value on a table. "
-            "Have it return the probability of each action."
-        )
 
 
 def _check_layout(own: Layout, wanted: Layout) -> None:

@@ -1,20 +1,24 @@
 """Policies given by a rule: the uniform policy, and a user's function."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.freeze import Code, Frozen, freeze, source_of
 from cpi_jax._src.base.noise import Noise
 from cpi_jax._src.base.pytree import static
-from cpi_jax._src.base.reach import Snapshot
+from cpi_jax._src.base.snapshot import Snapshot
 from cpi_jax._src.policies.policy import InSpace, Policy, Sampler, time_in
 from cpi_jax._src.policies.python_rule import PythonRule
-from cpi_jax._src.runtime.rules import reset_of, takes_step
+from cpi_jax._src.policies.surroundings import refuse_iterators
+from cpi_jax._src.runtime.layout import numbers_in
+from cpi_jax._src.runtime.rules import Rule, is_model, reset_of, takes_step
 from cpi_jax._src.world.mdp import View
 from cpi_jax._src.world.spaces.product import space_of
 from cpi_jax._src.world.spaces.space import Space
@@ -75,12 +79,34 @@ class FunctionPolicy(InSpace):
             return self._replace(function=function)
         if isinstance(self.function, PythonRule):
             return self
-        function = self._traced(view) or PythonRule(source_of(self.function), self.space)
-        return self._replace(function=function)
+        if not isinstance(self.function, Frozen):
+            refuse_iterators(self.function)
+        function = self._traced(view)
+        return self._replace(function=function) if function else self.in_python()
+
+    def in_python(self) -> "FunctionPolicy":
+        return self._replace(function=PythonRule(source_of(self.function), self.space))
+
+    def acts_as_written(self, steps: Sequence[tuple[Any, int]]) -> bool:
+        """Once traced, at these observations and steps. A rule may hide that tracing failed."""
+        rule, everything = Rule(source_of(self.function)), np.ones(self.space.mask_size, bool)
+        answers = {}
+        for place, (observation, step) in enumerate(steps):
+            with contextlib.suppress(Exception):  # It may need JAX's arrays, or never come here.
+                answers[place] = numbers_in(rule(observation, step))
+        if not answers:
+            return True
+        seen, time = jax.tree.map(lambda *x: np.stack(x), *(steps[place] for place in answers))
+        traced = jax.jit(jax.vmap(lambda x, n: self._answer(View(x, everything, time=n))))
+        found = np.reshape(traced(seen, time.astype(np.int32)), (len(answers), -1))
+        return all(
+            ours.shape == theirs.shape and np.allclose(ours, theirs, 1e-3, 1e-4, equal_nan=True)
+            for ours, theirs in zip(found, answers.values(), strict=True)
+        )
 
     def _traced(self, view: View) -> Code | None:
         source = source_of(self.function)
-        if view.encoded or hasattr(source, "predict") or reset_of(source):
+        if view.encoded or is_model(source) or reset_of(source):
             return None
         arguments = [view.observation]
         if self.sees_step:

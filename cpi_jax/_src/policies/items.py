@@ -75,7 +75,7 @@ class Items(MLP, kw_only=True):
 def network_for(problem: MDP) -> MLP:
     """`Items` if an array of the observation has a row for each action, or else an `MLP`."""
     count, spans, start = problem.space.count, [], 0
-    for field in problem.layout.fields if problem.itemised and count >= FEWEST_ROWS else ():
+    for field in problem.layout.fields if problem._itemised and count >= FEWEST_ROWS else ():
         if field.shape[:1] == (count,) and len(set(field.counts)) < 2:
             spans.append((start, field.width // count))
         start += field.width

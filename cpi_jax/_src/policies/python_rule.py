@@ -14,7 +14,7 @@ from cpi_jax._src.base.freeze import Code
 from cpi_jax._src.base.kernels import on_host
 from cpi_jax._src.base.purity import watching_entropy, watching_generators
 from cpi_jax._src.base.pytree import i32
-from cpi_jax._src.base.reach import Snapshot
+from cpi_jax._src.base.snapshot import Snapshot
 from cpi_jax._src.runtime.layout import Layout, numbers_in
 from cpi_jax._src.runtime.rules import Rule
 from cpi_jax._src.world.faults import Fault, remember
@@ -100,16 +100,17 @@ class PythonRule(Code):
     def examine(self, samples: list[Sample]) -> None:
         """Ask about some episodes, twice. It need have an answer only at the start of the first."""
         rule, episodes = self.rule, self.rule.answerable([x.views for x in samples], EXAMINED)
+        memory = rule.memory
         with rule.borrowed(for_probing=True):
             with watching_entropy() as seeded:
                 first = rule.answers(episodes)
             rule.is_repeatable = not seeded
             if not seeded and rule.answers(episodes[::-1])[::-1] != first:
                 raise InputError(REMEMBERS)
-            rule.put_back()
-            rule.keeps_logs, rule.remembers = True, False
+        with rule.borrowed(for_probing=True):
+            memory.keeps_logs, memory.is_used = True, False
             if seeded or any(rule.answers(episodes) != first for _ in range(2)):
-                rule.keeps_logs = False  # What it adds to may be its memory.
+                memory.keeps_logs = False  # What it adds to may be its memory.
             rule.begin(0)
             with watching_generators(self.source) as moved:
                 for step, (seen, mask) in enumerate(episodes[0]):
@@ -146,9 +147,9 @@ class PythonRule(Code):
             for row in rows:
                 observation, allowed, step = structure.unflatten([leaf[row] for leaf in leaves])
                 found[row] = self._as_row(self.rule(observation, step, allowed))
-                if memory and row == rows[0] and memory.restore(self.rule.keeps_logs):
+                if memory and row == rows[0] and memory.restore(self.rule.memory.keeps_logs):
                     raise InputError(OUT_OF_TURN)
-            if memory and memory.restore(self.rule.keeps_logs):
+            if memory and memory.restore(self.rule.memory.keeps_logs):
                 raise InputError(OUT_OF_TURN)
         return np.where(self._failed, np.float32("nan"), found).reshape(*live.shape, *self._shape)
 

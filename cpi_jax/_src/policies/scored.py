@@ -44,7 +44,8 @@ class Scored(InSpace, abc.ABC):
         return isinstance(self.network, MLP) and jnp.ndim(self._weights["shift"]) > 1
 
     def frozen(self, view: View) -> Self:
-        return self._replace(network=self.network.frozen(self._weights, self._seen(view)))
+        seen = jax.eval_shape(self._seen, view)
+        return self._replace(network=self.network.frozen(self._weights, seen))
 
     def as_data(self) -> dict[str, Any]:
         """For a `Plan`, if its network is an `MLP`."""

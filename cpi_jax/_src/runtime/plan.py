@@ -182,10 +182,9 @@ class PlanAgent:
         self.step, self._memory = 0, self._blank()
 
     def deploy(self) -> "PlanAgent":
-        """Make it ready for its first episode, with its rules' memory as it is now."""
+        """Make it ready for its first episode, with its rules' memory as it first was."""
         for rule in self.plan.rules:
-            if rule.remembers:
-                rule.hold()
+            rule.memory.deploy()
         self.reset()
         return self
 

@@ -10,15 +10,20 @@ from typing import Any
 import numpy as np
 
 from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.base.reach import Generators, Snapshot, is_environment
+from cpi_jax._src.base.reach import is_environment, is_installed
 from cpi_jax._src.runtime.layout import Layout, numbers_in
+from cpi_jax._src.runtime.memory import Memory
 
 Episodes = Sequence[Sequence[tuple[Any, Any]]]  # An observation and a mask at each step.
 
-LONGEST_ASKED = 32
+LONGEST_ASKED, LONGEST_WATCHED = 32, 4096
 CHANGED = (
     "The rule is not the one that was tested: it gives other actions for observations that were "
     "recorded then. The certificate does not apply to it. Give the rule as it was, or run again."
+)
+GROWS = (
+    "The rule's memory survives from one episode to the next: what it adds to a list, a set or a "
+    "dict changes its actions later on. Give it a `reset` method that clears that."
 )
 NORMALISED = (
     "The model was trained under VecNormalize, whose statistics are not saved with it, so it would "
@@ -33,23 +38,28 @@ class Rule:
     An episode begins with its `reset`. If it has none, its memory is put back as it was given.
 
     Attributes:
-        remembers: its memory has had to be put back.
-        keeps_logs: lists, sets and dicts that it only adds to are left alone.
         is_repeatable: it draws from no generator that we cannot seed.
     """
 
     def __init__(self, source: Any) -> None:
-        self.source, self.reset = source, reset_of(source)
-        self.is_model = hasattr(source, "predict")
-        self.takes_step = not self.is_model and takes_step(source)
-        self.remembers, self.keeps_logs, self.is_repeatable = False, False, True
-        self._snapshot: Snapshot | None = None
-        self._generators: Generators | None = None
+        self.source, self.reset, self.is_repeatable = source, reset_of(source), True
+        self.is_model, self.takes_step = is_model(source), takes_step(source)
+        is_foreign = self.is_model and is_installed(type(source).__module__)
+        self.memory = Memory(None if is_foreign else source, self.reset is not None)
         self._model_state: Any = None
+        self._is_starting = True
+        self._seen: list[Any] | None = None  # The first episode of a borrowing.
+        self._is_watched = False
         if self.is_model:
             self._options = _checked_options(source)
+        else:
+            _check_signature(source)
 
     def __call__(self, observation: Any, step: Any, mask: Any = None) -> Any:
+        if self._is_watched and self._seen is not None and len(self._seen) < LONGEST_WATCHED:
+            self._seen.append(copy.deepcopy((observation, mask)))
+        if step in (1, 2, 7):
+            self.memory.look_at_world()
         if self.is_model:
             return self._predicted(observation, mask)
         if not self.takes_step:
@@ -60,38 +70,23 @@ class Rule:
 
     @contextlib.contextmanager
     def borrowed(self, *, for_probing: bool = False) -> Iterator[None]:
-        """For some episodes. Afterwards all generators are restored, and it is ready for another.
-
-        Whatever its own `reset` leaves must stay, as in the user's loop, so that replays see it.
-        """
-        self.hold()
-        self._generators = Generators(None if self.is_model else self.source)
+        """For some episodes. Afterwards it, its logs apart, and all generators are restored."""
+        may_log = self.memory.keeps_logs and self.is_repeatable and not (self.reset or for_probing)
+        seen = self._seen = [] if may_log else None
         try:
-            with self._generators.kept():
+            with self.memory.borrowed(for_probing):
                 yield
-                if self.reset:
-                    self.reset()
         finally:
-            if for_probing or not self.reset:
-                self.put_back()
-            if for_probing and self._snapshot is not None:
-                self._snapshot.restore()
-            self._snapshot = self._generators = None
-
-    def hold(self) -> None:
-        """Take its memory, as it is now, for the beginning of every episode."""
-        self._snapshot = None if self.is_model else Snapshot(self.source)
-
-    def put_back(self) -> None:
-        if self._snapshot is not None:
-            self.remembers |= self._snapshot.restore(self.keeps_logs)
+            self._seen = None
+        if seen:
+            self._check_logs(seen)
 
     def begin(self, seed: int | None = None) -> None:
         """Before an episode. A seed decides its random numbers, while it is borrowed."""
-        self._model_state = None
-        if seed is not None and self._generators is not None:
-            self._generators.seed(seed)
-        (self.reset or self.put_back)()
+        self._model_state, self._is_starting, self._is_watched = None, True, not self._seen
+        self.memory.begin(seed)
+        if self.reset:
+            self.reset()
 
     def answers(self, episodes: Episodes) -> list[list[list[float]]]:
         """At each step of each, while it is borrowed."""
@@ -101,6 +96,11 @@ class Rule:
             steps = enumerate(copy.deepcopy(episode))
             found.append([_as_numbers(self(seen, n, mask)) for n, (seen, mask) in steps])
         return found
+
+    def probed(self, episodes: Episodes) -> list[list[list[float]]]:
+        """Its `answers`, which leave no trace."""
+        with self.borrowed(for_probing=True):
+            return self.answers(episodes)
 
     def answerable(self, episodes: Episodes, most: int) -> Episodes:
         """Up to `most` of their steps. Each is cut where the rule fails, but for the first step."""
@@ -122,16 +122,21 @@ class Rule:
 
     def check(self, record: Mapping[str, Any], layout: Layout) -> None:
         """Refuse it unless it gives the answers that were recorded for some episodes."""
-        self.remembers, self.keeps_logs = record["remembers"], record["keeps_logs"]
+        self.memory.is_used, self.memory.keeps_logs = record["remembers"], record["keeps_logs"]
 
         def rebuilt(values: list[Any]) -> Any:
             return layout.nested([x[()] for x in map(np.array, values, record["dtypes"])])
 
         episodes = [[(rebuilt(step), None) for step in each] for each in record["observations"]]
-        with self.borrowed(for_probing=True):
-            new, old = numbers_in(self.answers(episodes)), numbers_in(record["answers"])
+        new, old = numbers_in(self.probed(episodes)), numbers_in(record["answers"])
         if new.shape != old.shape or not np.allclose(new, old, rtol=1e-4, atol=1e-5):
             raise InputError(CHANGED)
+
+    def _check_logs(self, episode: list[Any]) -> None:
+        with self.memory.without_logs() as has_logs:
+            fresh = has_logs and self.probed([episode])
+        if has_logs and repr(fresh) != repr(self.probed([episode])):
+            raise InputError(GROWS)
 
     def _predicted(self, observation: Any, mask: Any) -> Any:
         """By its likeliest actions."""
@@ -140,8 +145,23 @@ class Rule:
         options = {"action_masks": mask} if "action_masks" in self._options else {}
         if self._model_state is not None:
             options["state"] = self._model_state
+        if "episode_start" in self._options:
+            options["episode_start"] = np.array([self._is_starting])
+        self._is_starting = False
         action, self._model_state = self.source.predict(observation, deterministic=True, **options)
         return action
+
+
+def is_model(rule: Any) -> bool:
+    if not hasattr(rule, "predict"):
+        return False
+    return not callable(rule) or "deterministic" in _parameters(rule.predict)
+
+
+def owner_of(rule: Any) -> Any:
+    """The rule, or the object whose method it is."""
+    inner = rule.func if isinstance(rule, functools.partial) else rule
+    return getattr(inner, "__self__", inner)
 
 
 def takes_step(rule: Any) -> bool:
@@ -151,14 +171,11 @@ def takes_step(rule: Any) -> bool:
 
 def reset_of(rule: Any) -> Callable[[], Any] | None:
     """That of the rule, or of the object whose method it is."""
-    inner = rule.func if isinstance(rule, functools.partial) else rule
-    owner = getattr(inner, "__self__", inner)
+    owner = owner_of(rule)
     reset = None if is_environment(owner) else getattr(owner, "reset", None)
-    optional = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-    needs = [
-        p for p in _parameters(reset).values() if p.default is p.empty and p.kind not in optional
-    ]
-    return reset if callable(reset) and not needs else None
+    return (
+        reset if callable(reset) and not any(map(_is_needed, _parameters(reset).values())) else None
+    )
 
 
 def _as_numbers(answer: Any) -> list[float]:
@@ -173,6 +190,26 @@ def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(function).parameters
     except (TypeError, ValueError):
         return {}
+
+
+def _check_signature(rule: Any) -> None:
+    others = list(_parameters(rule).values())[1:]
+    if needed := [each.name for each in others if _is_needed(each) and each.name != "step"]:
+        raise InputError(
+            f"A rule is given one observation, and the step if it has a parameter `step`, but this "
+            f"one also needs {needed[0]!r}. Put what it needs into the observation."
+        )
+    default = _parameters(rule)["step"].default if takes_step(rule) else None
+    if isinstance(default, int | float) and default > 0:
+        raise InputError(
+            f"A parameter named `step` is told the steps so far, but this one's default is "
+            f"{default}. If it means something else, rename it."
+        )
+
+
+def _is_needed(parameter: inspect.Parameter) -> bool:
+    optional = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
+    return parameter.default is parameter.empty and parameter.kind not in optional
 
 
 def _checked_options(model: Any) -> set[str]:

@@ -11,6 +11,8 @@ import numpy as np
 
 from cpi_jax._src.base.errors import InputError, import_extra, warn_of_no_effect
 from cpi_jax._src.base.freeze import Frozen, trace
+from cpi_jax._src.base.noise import Noise
+from cpi_jax._src.base.pytree import is_traced
 from cpi_jax._src.world.problem import Problem
 
 TIME_LIMIT = "max_steps_in_episode"
@@ -112,9 +114,8 @@ def from_gymnax(
     def raw_step(key: jax.Array, state: Any, action: jax.Array, settings: Any = settings) -> Any:
         action = action if ends is None else action.reshape(actions.shape)
         if is_wrapped:  # Its own `step` applies the time limit, and resets at the end.
-            observation, inner, reward, *flags, info = env.step(key, state[0], action, settings)
-            after = inner, info.get("final_observation", observation)
-            return after, jnp.reshape(reward, ()), jnp.array(flags).any()
+            observation, inner, reward, *flags, _ = env.step(key, state[0], action, settings)
+            return (inner, observation), jnp.reshape(reward, ()), jnp.array(flags).any()
         observation, inner, reward, terminated, _ = env.step_env(key, state[0], action, settings)
         terminated = jnp.reshape(terminated, ()) != 0
         terminated = terminated | env.is_truncated(inner, settings) if limited else terminated
@@ -150,7 +151,7 @@ def from_gymnax(
         state = reset(key)[0].replace(**dict(zip(box, point, strict=True)))
         return conformed((state, env.observe(key, state, None, settings)))
 
-    return Problem(
+    problem = Problem(
         step=step,
         restart=restart if box else start,
         start=start,
@@ -162,6 +163,28 @@ def from_gymnax(
         horizon=limit if by_limit else horizon,
         time_limit=limit if by_limit else None,
     )
+    if is_wrapped and by_limit and not _ends_within(problem, limit):
+        raise InputError(
+            f"Under its wrappers, an episode outlasts the time limit of {limit:,} steps. Give the "
+            "horizon that counts."
+        )
+    return problem
+
+
+def _ends_within(problem: Problem, limit: int) -> bool:
+    """Whether some episodes all do, under random actions."""
+
+    def ends(noise: Noise) -> jax.Array:
+        def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            now, mask = noise.after(carry[2]), jnp.ones(problem.space.mask_size, bool)
+            state, _, over = problem.transition(now, carry[0], problem.space.uniform(now, mask))
+            return state, over, carry[2] + 1
+
+        start = problem.draw_start(noise), jnp.array(False), jnp.int32(0)
+        return jax.lax.while_loop(lambda now: ~now[1] & (now[2] < limit), step, start)[1]
+
+    found = jax.jit(jax.vmap(ends))(Noise.of(jax.random.key(0), jnp.arange(32)))
+    return is_traced(found) or bool(found.all())
 
 
 def _made(given: Any, options: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:

@@ -110,13 +110,13 @@ class MDP(Pytree, abc.ABC, kw_only=True):
 
     if TYPE_CHECKING:
         memory: int
-        itemised: bool
+        _itemised: bool
 
         @property
         def num_actions(self) -> Any: ...
 
     else:
-        memory, itemised = 0, False
+        memory, _itemised = 0, False
 
     @property
     def space(self) -> Space:

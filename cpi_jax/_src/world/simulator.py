@@ -28,7 +28,7 @@ class Simulator(MDP, abc.ABC, kw_only=True):
     num_actions: Any = static(default=0)
     action_range: Any = static(default=None)
     memory: int = static(default=0)
-    itemised: bool = static(default=True, init=False, repr=False)  # See `network_for`.
+    _itemised: bool = static(default=True, init=False, repr=False)  # See `network_for`.
     discount: Scalar = None  # type: ignore[assignment]
     start_share: Scalar = START_SHARES["mixed"]
     reward_range: tuple[Scalar, Scalar] | None = None

@@ -71,6 +71,7 @@ class TabularMDP(MDP, kw_only=True):
     restarts: AliasTable
     lasting_rewards: np.ndarray  # The range of rewards after which more can follow.
     final_rewards: np.ndarray  # The range of the others, with 0; (∞, −∞) if there are none.
+    _lifted_limit: int = static(default=0, init=False, repr=False)  # Its environment's.
 
     def __repr__(self) -> str:
         return f"TabularMDP({self.num_states} states, {self.num_actions} actions)"

@@ -16,7 +16,7 @@ import numpy as np
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.runtime.layout import Layout
 from cpi_jax._src.runtime.plan import Plan, PlanAgent
-from cpi_jax._src.runtime.rules import Rule
+from cpi_jax._src.runtime.rules import Rule, owner_of
 
 _rng = np.random.default_rng()
 _latest: list[Any] = []  # The last rule and features that were given, and the plan with them.
@@ -31,7 +31,7 @@ class Agent(PlanAgent):
     """
 
     def __init__(self, rule: Any = None, *, features: Any = None, seed: Any = None) -> None:
-        super().__init__(_plan(rule, features), seed)
+        super().__init__(_kept_plan(rule, features), seed)
         self.deploy()
 
 
@@ -52,7 +52,7 @@ def act(
         rule, features: as for an `Agent`.
         rng: the source of any random choice.
     """
-    plan = _kept_plan(rule, features)
+    plan = _forgetful_plan(rule, features)
     return plan.act(plan.see(observation, step, mask), rng)
 
 
@@ -60,7 +60,7 @@ def probabilities(
     observation: Any, *, step: Any = None, mask: Any = None, rule: Any = None, features: Any = None
 ) -> np.ndarray:
     """For listed actions: the probability of each, or of each value of each entry in turn."""
-    plan = _kept_plan(rule, features)
+    plan = _forgetful_plan(rule, features)
     return plan.profile(plan.see(observation, step, mask))[0]
 
 
@@ -68,7 +68,7 @@ def mean_action(
     observation: Any, *, step: Any = None, mask: Any = None, rule: Any = None, features: Any = None
 ) -> np.ndarray:
     """The centre of what `act` draws, flat for several arrays. The certificate is about `act`."""
-    plan = _kept_plan(rule, features)
+    plan = _forgetful_plan(rule, features)
     listed, others = plan.profile(plan.see(observation, step, mask))
     slots, values = plan.layout.slots, np.nonzero(plan.actions.exists)
     lows = [low for slot in slots if slot.listed for low in slot.low]
@@ -77,11 +77,17 @@ def mean_action(
 
 
 def _kept_plan(rule: Any, features: Any) -> Plan:
-    if _latest[:2] != [rule, features]:
+    """A new agent must not begin with what an earlier one left in the rule."""
+    if _latest[:2] != [rule, features] or owner_of(_latest[0]) is not owner_of(rule):
         _latest[:] = rule, features, _plan(rule, features)
-    if any(each.remembers or each.reset for each in _latest[2].rules):
-        raise InputError("Your rule remembers earlier steps. Act through an Agent.")
     return _latest[2]
+
+
+def _forgetful_plan(rule: Any, features: Any) -> Plan:
+    plan = _kept_plan(rule, features)
+    if any(each.memory.is_used or each.reset for each in plan.rules):
+        raise InputError("Your rule remembers earlier steps. Act through an Agent.")
+    return plan
 
 
 def _plan(rule: Any, features: Any) -> Plan:

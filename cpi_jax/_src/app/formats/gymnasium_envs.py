@@ -11,7 +11,7 @@ from cpi_jax._src.base.errors import InputError, import_extra
 from cpi_jax._src.base.reach import Generators, is_environment
 from cpi_jax._src.world.build import Listing, Outcomes
 from cpi_jax._src.world.gymnax_envs import pendulum_range
-from cpi_jax._src.world.host.environment import Environment
+from cpi_jax._src.world.host.environment import NO_LONG_RUN, Environment
 from cpi_jax._src.world.host.examination import examine, time_limit
 from cpi_jax._src.world.host.gymnasium_spaces import layout_of, mask_convention
 from cpi_jax._src.world.host.player import Recipe, Restart
@@ -47,7 +47,7 @@ def from_gymnasium(
     """A problem from an environment's id, a function that makes one, or the object itself.
 
     One whose steps only read the table that it publishes is a `TabularMDP`, unless you give a
-    range or a restart. A table's time limit counts only if there is no discount.
+    range or a restart. With an id, a discount lifts a table's time limit.
 
     Args:
         env: such as "CartPole-v1".
@@ -73,7 +73,8 @@ def from_gymnasium(
         for each in (first, second) if make else ():
             stack.callback(each.close)
         if _is_its_table(first) and not (costs or reward_range or return_range or restart):
-            return _as_table(first, discount, horizon, average)
+            is_registered = isinstance(env, str) and "max_episode_steps" not in options
+            return _as_table(first, discount, horizon, average, may_lift=is_registered)
         if reward_range is None and not costs and _is_as_shipped(first):
             reward_range = KNOWN_RANGES.get(type(first.unwrapped).__name__, lambda _: None)(
                 first.unwrapped
@@ -156,17 +157,20 @@ def _only_watches(wrapper: Any) -> bool:
     return shipped and type(wrapper).__name__ in WATCHING
 
 
-def _as_table(env: Any, discount: float | None, horizon: Any, average: bool) -> MDP:
+def _as_table(env: Any, discount: float | None, horizon: Any, average: bool, may_lift: bool) -> MDP:
     if average and discount is not None:
         raise InputError("An average has no discount: learning chooses its own.")
-    table, by_limit = (
-        _published_table(env, 1.0 if discount is None else discount),
-        horizon == "limit",
-    )
-    if by_limit:
-        table = table.with_time_limit(time_limit(env) if discount is None and not average else None)
+    table, limit = _published_table(env, 1.0 if discount is None else discount), time_limit(env)
+    if limit and average and not may_lift:
+        raise InputError(NO_LONG_RUN.format(limit))
+    if horizon == "limit":
+        lifts = may_lift and (discount is not None or average)
+        table = table.with_time_limit(None if lifts else limit)
+    elif limit and not may_lift and (horizon is None or horizon > limit):
+        table = table.with_time_limit(limit)
     else:
         table = table.with_horizon(horizon)
+    table = table._replace(_lifted_limit=limit or 0)
     if discount is None and table.horizon is None and not average:
         raise InputError("Say what counts: a discount, a horizon or average=True.")
     return table.with_average() if average else table

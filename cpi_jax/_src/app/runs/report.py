@@ -38,6 +38,9 @@ Returns = Sequence[Sequence[float]]  # J_D and J_μ after each update.
 
 VOUCHED = "You gave independent=True, so their independence was not checked."
 AS_GIVEN = "The rule has no reset, so each episode began with its memory as you gave it."
+WAS_RESET = "Each episode began with the rule's own reset()."
+ENDS = "Once an episode has ended, each later step of the window counts as 0."
+LIFTED = "Episodes go on past the environment's time limit of {:,} steps."
 CONTRADICTION = (
     "The final evaluation found less gain than was claimed. If the assumptions hold, that "
     "happens in under a share δ of runs. Do not rely on this run, and check that your functions "
@@ -156,9 +159,14 @@ def certificate_of(terms: Terms, claims: Claims, updates: int | None) -> Certifi
 
 def with_assumptions(certificate: Certificate, problem: MDP, policies: Any) -> Certificate:
     rules = [code.rule for code in frozen_in(policies) if isinstance(code, PythonRule)]
+    findings = problem.runner.findings if isinstance(problem, Environment) else None
+    limit = problem._lifted_limit if isinstance(problem, TabularMDP) else 0
     assumed = {
-        VOUCHED: isinstance(problem, Environment) and problem.runner.findings.recipe.independent,
-        AS_GIVEN: any(rule.remembers and not rule.reset for rule in rules),
+        VOUCHED: bool(findings and findings.recipe.independent),
+        AS_GIVEN: any(rule.memory.is_used and not rule.reset for rule in rules),
+        WAS_RESET: any(rule.reset for rule in rules),
+        ENDS: problem.average and bool(findings and findings.longest),
+        LIFTED.format(limit): bool(limit) and not (problem.horizon or math.inf) <= limit,
     }
     return dataclasses.replace(certificate, assumptions=tuple(x for x in assumed if assumed[x]))
 

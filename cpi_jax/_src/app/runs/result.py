@@ -1,6 +1,5 @@
 """What a run returns to the user: plain numbers, in their own units."""
 
-import copy
 import dataclasses
 import math
 from typing import TYPE_CHECKING, Any
@@ -15,6 +14,7 @@ from cpi_jax._src.policies.plans import plan_of
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.runtime.layout import Layout
 from cpi_jax._src.runtime.plan import PlanAgent
+from cpi_jax._src.runtime.rules import Rule
 from cpi_jax._src.runtime.tables import TableAgent
 from cpi_jax._src.stats.bounded import Evidence
 from cpi_jax._src.stats.floored import Floored
@@ -240,6 +240,7 @@ class Result(Evaluation):
     candidate: Policy | None = dataclasses.field(default=None, repr=False)
     _curve: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
     _rule_record: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
+    _rules: dict[int, Rule] = dataclasses.field(default_factory=dict, repr=False)
 
     def agent(self, *, seed: int | None = None) -> PlanAgent | TableAgent:
         """The policy, ready for a loop of your own. It counts steps, and holds all memory.
@@ -257,11 +258,21 @@ class Result(Evaluation):
         plan = plan_of(self.policy, self.policy._layout or Layout((), self.policy.space.slots))
         for member in plan.members:
             if "rule" in member:
-                member["rule"] = rule = copy.copy(member["rule"])
-                known = self._rule_record or {}
-                rule.remembers |= known.get("remembers", False)
-                rule.keeps_logs = known.get("keeps_logs", rule.keeps_logs)
+                member["rule"] = self._deployed(member["rule"], plan.layout)
         return PlanAgent(plan, seed).deploy()
+
+    def _deployed(self, tested: Rule, layout: Layout) -> Rule:
+        """The same for every agent, so that none begins with what another left in it."""
+        if id(tested.source) not in self._rules:
+            rule = Rule(tested.source)
+            rule.memory.is_used, rule.memory.keeps_logs = (
+                tested.memory.is_used,
+                tested.memory.keeps_logs,
+            )
+            if self._rule_record and not self._rules:
+                rule.check(self._rule_record, layout)
+            self._rules[id(tested.source)] = rule
+        return self._rules[id(tested.source)]
 
     def _table_agent(self, seed: int | None = None) -> TableAgent:
         states, actions, rows = self.states, self.actions, self.probabilities
@@ -290,7 +301,7 @@ class Result(Evaluation):
 
     def to_dict(self) -> dict[str, Any]:
         fields = self._json_fields(
-            omit=("policy", "occupancy", "candidate", "_curve", "_rule_record")
+            omit=("policy", "occupancy", "candidate", "_curve", "_rule_record", "_rules")
         )
         certificate = self.certificate and self.certificate._to_dict()
         return fields | {"certificate": certificate, "has_candidate": self.candidate is not None}

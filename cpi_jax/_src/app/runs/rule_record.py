@@ -25,31 +25,28 @@ def rule_in(policy: Policy | None) -> Any:
     return next(rules, None)
 
 
-def record_of(function: Any, problem: MDP) -> dict[str, Any] | None:
-    """For `Rule.check`. None if the rule cannot be asked again from plain numbers."""
-    layout, rule = problem.layout, Rule(source_of(function))
-    if isinstance(function, PythonRule):
-        rule.keeps_logs, rule.remembers = function.rule.keeps_logs, function.rule.remembers
+def record_of(function: Any, problem: MDP) -> dict[str, Any]:
+    """For `Rule.check`. It has no answers if the rule cannot be asked again from plain numbers."""
+    rule = function.rule if isinstance(function, PythonRule) else Rule(source_of(function))
+    facts = {"remembers": rule.memory.is_used, "keeps_logs": rule.memory.keeps_logs}
+    if not rule.memory.follows_world:
+        with contextlib.suppress(Exception):
+            return _with_answers(facts, Rule(rule.source), problem)
+    return facts | {"observations": [], "dtypes": [], "answers": []}
+
+
+def _with_answers(facts: dict[str, Any], rule: Rule, problem: MDP) -> dict[str, Any]:
+    layout, rule.memory.keeps_logs = problem.layout, facts["keeps_logs"]
     most = min(EXAMINED, max(MOST_NUMBERS // sum(field.width for field in layout.fields), 1))
-    with contextlib.suppress(Exception):
-        samples = [[(seen, None) for seen, _ in each.views] for each in samples_of(problem) or ()]
-        episodes = rule.answerable(samples, most)
-        arrays = [
-            [[np.asarray(f.within(x)) for f in layout.fields] for x, _ in e] for e in episodes
-        ]
-        with rule.borrowed(for_probing=True):
-            answers = rule.answers(episodes)
-        steps = [step for episode in arrays for step in episode]
-        record = {
-            "observations": [[[x.tolist() for x in step] for step in e] for e in arrays],
-            "dtypes": [
-                np.result_type(*{x.dtype for x in xs}).name for xs in zip(*steps, strict=True)
-            ],
-            "answers": answers,
-            "remembers": rule.remembers,
-            "keeps_logs": rule.keeps_logs,
-        }
-        json.dumps(record, allow_nan=False)
-        rule.check(record, layout)
-        return record
-    return None
+    samples = [[(seen, None) for seen, _ in each.views] for each in samples_of(problem) or ()]
+    episodes = rule.answerable(samples, most)
+    arrays = [[[np.asarray(f.within(x)) for f in layout.fields] for x, _ in e] for e in episodes]
+    columns = zip(*(step for episode in arrays for step in episode), strict=True)
+    record = facts | {
+        "observations": [[[x.tolist() for x in step] for step in e] for e in arrays],
+        "dtypes": [np.result_type(*{x.dtype for x in column}).name for column in columns],
+        "answers": rule.probed(episodes),
+    }
+    json.dumps(record, allow_nan=False)
+    rule.check(record, layout)
+    return record

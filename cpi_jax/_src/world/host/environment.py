@@ -19,6 +19,11 @@ from cpi_jax._src.world.simulator import Simulator
 from cpi_jax._src.world.spaces.product import space_for
 from cpi_jax._src.world.spaces.space import Space
 
+NO_LONG_RUN = (
+    "The environment ends every episode after {:,} steps, so it has no long run. For an average, "
+    "make it without that limit."
+)
+
 
 class Sight(NamedTuple):
     """What a network sees. One that is drawn also has the episode's `seed`, and if it is `wide`.
@@ -95,6 +100,17 @@ class Environment(Simulator, kw_only=True):
     def checking_steps(self, steps: Any, length: Any) -> Any:
         return 0 if self.runner.findings.recipe.independent else replay_steps(steps, length, xp)
 
+    @property
+    def python_parts(self) -> tuple[Any, ...]:
+        """The user's own object or None, and then all else that its steps can reach things by."""
+        findings = self._runner.findings
+        return (
+            findings.recipe.instance,
+            findings.recipe.make,
+            findings.recipe.restart,
+            findings.kinds,
+        )
+
     def close(self) -> None:
         self._runner.close()
 
@@ -130,11 +146,8 @@ class Environment(Simulator, kw_only=True):
                 "No episode was seen to end. Say what counts: a discount such as discount=0.99, a "
                 "number of steps such as horizon=52, or the mean per step, average=True."
             )
-        if self.average and (findings.limit or np.inf) < self.criterion.end:
-            raise InputError(
-                f"The environment truncates an episode after {findings.limit:,} steps, so it has "
-                "no long run. For an average, make it without that limit."
-            )
+        if self.average and (findings.limit or findings.length or np.inf) < self.criterion.end:
+            raise InputError(NO_LONG_RUN.format(findings.limit or findings.length))
 
     def _restated(self, **criterion: Any) -> Self:
         changed = super()._restated(**criterion)

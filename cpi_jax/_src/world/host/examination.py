@@ -37,6 +37,8 @@ class Findings:
         longest: the steps of the longest episode that ended, if any did.
         episodes, starts: recorded whole, and for one step. Starts are from μ and D, alternately.
         witnesses: short episodes by which to know it again.
+        length: that of every episode, if they all terminate after the same steps.
+        kinds: the classes of the environment and its wrappers.
     """
 
     recipe: Recipe
@@ -46,6 +48,8 @@ class Findings:
     starts: list[Episode]
     witnesses: list[Episode]
     step_seconds: float
+    length: int | None
+    kinds: tuple[type, ...]
 
 
 def examine(recipe: Recipe, must_end: bool = False) -> Findings:
@@ -57,7 +61,7 @@ def examine(recipe: Recipe, must_end: bool = False) -> Findings:
         episodes = player.play(plan, jobs, STEPS)
         took = time.perf_counter() - began
         ended = [each for each in episodes if each.terminated or each.truncated]
-        limit = time_limit(player.env)
+        limit, kinds = time_limit(player.env), tuple(map(type, layers_of(player.env)))
         if must_end and not (ended or limit):
             ended = player.play(
                 plan, [job._replace(recorded=0) for job in jobs[:2]], SEARCHED_STEPS
@@ -73,11 +77,13 @@ def examine(recipe: Recipe, must_end: bool = False) -> Findings:
     lengths = {len(each.rewards) for each in ended}
     if limit is not None and max(len(each.rewards) for each in episodes) > limit:
         limit = None  # A wrapper makes more steps of the ones that it counts.
-    if limit is None and len(ended) > 1 and len(lengths) == 1:
-        limit = min(lengths) if all(each.truncated for each in ended) else None
+    length = min(lengths) if len(ended) > 1 and len(lengths) == 1 else None
+    if limit is None and all(each.truncated for each in ended):
+        limit = length
     recipe = _with_masks(recipe, any(moment.mask is not None for moment in moments))
     seconds = took / sum(len(each.rewards) for each in episodes)
-    return Findings(recipe, limit, max(lengths, default=None), episodes, starts, witnesses, seconds)
+    longest = max(lengths, default=None)
+    return Findings(recipe, limit, longest, episodes, starts, witnesses, seconds, length, kinds)
 
 
 def witnessed(player: Player) -> list[Episode]:

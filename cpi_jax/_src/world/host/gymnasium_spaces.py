@@ -20,9 +20,9 @@ def layout_of(env: Any) -> Layout:
 def mask_convention(env: Any) -> str | None:
     """Where to look for the allowed actions, if anywhere."""
     spaces = import_extra("gymnasium").spaces
-    only_boxes = all(isinstance(part, spaces.Box) for _, part in _leaves(env.action_space, ""))
+    has_lists = any(slot.listed for slot in layout_of(env).slots)
     # Taxi's mask is advice: its table has an outcome for every action.
-    if only_boxes or type(env.unwrapped).__module__.startswith("gymnasium.envs.toy_text"):
+    if not has_lists or type(env.unwrapped).__module__.startswith("gymnasium.envs.toy_text"):
         return None
     if env.has_wrapper_attr("action_masks"):
         return "method"

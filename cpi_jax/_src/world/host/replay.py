@@ -80,14 +80,14 @@ def _cause(player: Player, job: Job) -> str:
     for _ in range(2):
         with watching_entropy() as unseeded:
             player.play(plan, [job, job._replace(most=1)])
-        states.append(dict(_attributes(player.env)))
+        states.append(dict(attributes_in(player.env)))
     if unseeded:
         return UNSEEDED
     names = [name for name, state in states[0].items() if state != states[1].get(name)]
     return SURVIVES.format(f". These differ after it: {', '.join(names[:6])}" * bool(names))
 
 
-def _attributes(env: Any) -> Iterator[tuple[str, bytes]]:
+def attributes_in(env: Any) -> Iterator[tuple[str, bytes]]:
     for layer in layers_of(env):
         for name, value in (vars(type(layer)) | vars(layer)).items():
             with contextlib.suppress(Exception):
