@@ -13,10 +13,8 @@ from cpi_jax import catalog, exact
 
 
 def score(table, policy):
-    uniform, best = (
-        table.start @ exact.values(table, None),
-        table.start @ exact.optimum(table).values,
-    )
+    uniform = table.start @ exact.values(table, None)
+    best = table.start @ exact.optimum(table).values
     return (table.start @ exact.values(table, policy) - uniform) / (best - uniform)
 
 

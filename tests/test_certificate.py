@@ -51,10 +51,8 @@ def spied(request):
         tables = np.array(script("drifts", table, first, 0))
         tables[-len(tables) // 2 :] = cpi_jax.solve(table, cpi_jax.Exact()).probabilities
         chooser = cpi_jax.choosers.Learner(Scripted(tables))  # It passes both closing claims.
-        table, algorithm = (
-            as_simulator(jax.device_put(table)),
-            CPI(chooser=chooser, gain_from="restart"),
-        )
+        table = as_simulator(jax.device_put(table))
+        algorithm = CPI(chooser=chooser, gain_from="restart")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Meter, "split", spying_split)
         patch.setattr(testing, "gather", spying_gather)

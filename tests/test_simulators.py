@@ -76,10 +76,8 @@ def test_base_stock_has_its_known_cost():
 
 def test_mountain_car_ends_at_the_goal_as_in_gymnax():
     gymnax = pytest.importorskip("gymnax")
-    problem, (env, params) = (
-        cpi_jax.from_gymnax("MountainCar-v0", discount=1),
-        gymnax.make("MountainCar-v0"),
-    )
+    problem = cpi_jax.from_gymnax("MountainCar-v0", discount=1)
+    env, params = gymnax.make("MountainCar-v0")
 
     def swing(observation):
         return jnp.where(observation[1] < 0, 0, 2)

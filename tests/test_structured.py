@@ -104,10 +104,8 @@ def test_hundreds_of_values_are_learned_as_a_quantity(tmp_path):
         horizon=1,
     )
     cpi_jax.save(cpi_jax.solve(problem, init=lambda wanted: wanted // 2, budget=3e5), tmp_path)
-    agent, cases = (
-        cpi_jax.load(tmp_path).agent(),
-        np.random.default_rng(0).integers(300, size=(200, 2)),
-    )
+    agent = cpi_jax.load(tmp_path).agent()
+    cases = np.random.default_rng(0).integers(300, size=(200, 2))
     assert np.mean([abs(agent.reset() or agent.act(x) - x) for x in cases]) < 8  # The rule's is 75.
 
 

@@ -99,10 +99,8 @@ def test_a_rule_that_hides_its_failure_to_be_traced_runs_in_python():
             return 0
 
     assert earned(paying(), careful) == 3
-    lake, by_text = (
-        cpi_jax.from_gymnasium("FrozenLake-v1"),
-        dict(zip(map(str, range(16)), SAFE, strict=True)),
-    )
+    lake = cpi_jax.from_gymnasium("FrozenLake-v1")
+    by_text = dict(zip(map(str, range(16)), SAFE, strict=True))
     found = cpi_jax.evaluate(lake, lambda state: by_text.get(str(state), 0))
     assert found.start_return == cpi_jax.evaluate(lake, np.eye(4)[SAFE]).start_return > 0.7
 

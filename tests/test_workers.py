@@ -83,10 +83,8 @@ def test_a_worker_that_plays_otherwise_is_not_used(monkeypatch):
 
 @pytest.mark.optimised
 def test_workers_share_a_learners_copies(monkeypatch):
-    calls, problem = (
-        hire(monkeypatch),
-        cpi_jax.from_gymnasium(Priced, horizon=12, reward_range=(-0.05, 1)),
-    )
+    calls = hire(monkeypatch)
+    problem = cpi_jax.from_gymnasium(Priced, horizon=12, reward_range=(-0.05, 1))
     assert cpi_jax.solve(problem, budget=4e4).certificate.gain_at_least > 0.3
     assert calls.count("walk_together") > 50
 

@@ -1,5 +1,6 @@
 """Runs whose rules remember. Each counts its own steps, so a table for each step has its value."""
 
+import jax
 import numpy as np
 
 import cpi_jax
@@ -41,10 +42,8 @@ def one_run(family, seed, delta):
         return cpi_jax.evaluate(table, rows, baseline=rule.tables).start_gain
 
     if seed % 3 == 2:
-        other, simulator = (
-            Counting(even, first),
-            as_simulator(table.with_horizon(None)).with_horizon(HORIZON),
-        )
+        other = Counting(even, first)
+        simulator = as_simulator(jax.device_put(table))
         found = cpi_jax.certify(simulator, other, baseline=rule, budget=5e4, delta=delta, seed=seed)
         gain = gain_of(other.tables)
         return (

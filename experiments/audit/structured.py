@@ -13,9 +13,8 @@ from cpi_jax._src.policies.plans import plan_of
 STATES, ACTIONS = 3, 4
 RANDOM = np.random.default_rng(0)
 ROWS = np.float32(RANDOM.normal(size=(STATES, ACTIONS, 2)))
-CHANCES = np.float32(
-    RANDOM.uniform(0.2, 0.8, (STATES, ACTIONS))
-)  # Of a reward, by the first state.
+# Of a reward, by the first state.
+CHANCES = np.float32(RANDOM.uniform(0.2, 0.8, (STATES, ACTIONS)))
 PROBLEMS = {
     "vector": {"num_actions": (2, 2), "observe": lambda s: jax.nn.one_hot(s[0], STATES)},
     "items": {"num_actions": ACTIONS, "observe": lambda s: jnp.asarray(ROWS)[s[0]]},
@@ -66,14 +65,14 @@ def exact_return(kind, policy):
 
 
 def one_run(kind, family, seed, delta):
-    """Whether it is false, and its updates. An odd seed starts with little left to gain."""
+    """Whether it is false, and claims a gain. An odd seed starts with little left to gain."""
     problem, cpi = problem_of(kind), cpi_jax.CPI(delta=delta)
     seed += 1000 * sum(map(ord, family))
     first = _trained(kind) if seed % 2 else None
     result = cpi_jax.solve(problem, cpi, init=first, budget=6e4, seed=seed)
     before = exact_return(kind, first) if first else 2 * CHANCES.mean()
     gain = exact_return(kind, result.policy) - before
-    return not result.certificate.gain_at_least <= gain + 1e-6, result.certificate.updates
+    return not result.certificate.gain_at_least <= gain + 1e-6, result.certificate.updates > 0
 
 
 @functools.cache

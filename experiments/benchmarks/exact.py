@@ -76,9 +76,7 @@ def quantecon_on_grid(*grid):
 
     state, action, after, chance, reward = slippery_grid(*grid)
     pair = 4 * state + action
-    moves, rewards = (
-        scipy.sparse.csr_matrix((chance, (pair, after))),
-        np.bincount(pair, chance * reward),
-    )
+    moves = scipy.sparse.csr_matrix((chance, (pair, after)))
+    rewards = np.bincount(pair, chance * reward)
     model = DiscreteDP(rewards, moves, 0.999, *np.divmod(np.arange(len(rewards)), 4))
     return lambda: (1, model.solve("mpi", epsilon=TOLERANCE, max_iter=10**4).v.mean())

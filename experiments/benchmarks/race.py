@@ -54,10 +54,8 @@ def race(contenders, rounds):
         for each in contenders:
             process = stack.enter_context(_started(each))
             if reply := _ask(process):
-                running[each.name], records[each.name] = (
-                    process,
-                    Record(reply["seconds"], reply["answer"]),
-                )
+                running[each.name] = process
+                records[each.name] = Record(reply["seconds"], reply["answer"])
             else:
                 process.kill()
         for _ in range(rounds):

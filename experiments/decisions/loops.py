@@ -58,11 +58,9 @@ def knapsack(result, rule, episodes=2000):
             while (allowed := ~seen.packed_items & (weights <= room)).any():
                 seen.action_mask = allowed
                 item = act(seen)
-                seen.packed_items[item], room, total = (
-                    True,
-                    room - weights[item],
-                    total + values[item],
-                )
+                seen.packed_items[item] = True
+                room = room - weights[item]
+                total = total + values[item]
         return total / len(cases)
 
     def by_ratio(seen):

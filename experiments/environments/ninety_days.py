@@ -17,10 +17,8 @@ from experiments.environments import rules
 from experiments.recipe.tasks import record
 
 RESULTS = Path(__file__).resolve().parent / "ninety_days.csv"
-NAME, RULE = (
-    "or_gymnasium:InvManagement-v1",
-    functools.partial(rules.echelons, levels=(91, 197, 405)),
-)
+NAME = "or_gymnasium:InvManagement-v1"
+RULE = functools.partial(rules.echelons, levels=(91, 197, 405))
 
 
 def profits(act, reset, days, episodes=300):

@@ -32,10 +32,8 @@ def recorded(name):
 
 
 def compared(name):
-    found, returns = (
-        cpi_jax.evaluate(*plant(name), rollouts=100),
-        np.array(recorded(name)["pid_returns"]),
-    )
+    found = cpi_jax.evaluate(*plant(name), rollouts=100)
+    returns = np.array(recorded(name)["pid_returns"])
     return {
         "ours": found.start_return,
         "recorded": returns.mean(),

@@ -58,10 +58,8 @@ def main(quick):
         table = catalog.garnet(states, actions, branching, seed=seed, discount=DISCOUNT)
         basis = np.random.default_rng([1, seed]).random((states, states // 10))
         basis[:, 0] = 1  # Or the projection would spend itself on what all values share.
-        best, keys = (
-            table.restart @ exact.optimum(table).values,
-            jax.random.split(jax.random.key(seed), runs),
-        )
+        best = table.restart @ exact.optimum(table).values
+        keys = jax.random.split(jax.random.key(seed), runs)
         for name, algorithm in algorithms(basis, iterations).items():
             losses.setdefault(name, []).append(best - np.asarray(returns(table, algorithm, keys)))
 

@@ -240,10 +240,8 @@ def buffered_machine():
     def family(setting, state):
         return jnp.where(state[0] >= setting[0], 2, state[1] < setting[1])
 
-    chances, settings = (
-        np.multiply.outer([0.2, 0.5, 0.3], coins(0.5, 0.4)),
-        grid(range(3, 8), range(3, 12)),
-    )
+    chances = np.multiply.outer([0.2, 0.5, 0.3], coins(0.5, 0.4))
+    settings = grid(range(3, 8), range(3, 12))
     return Small((9, 13), 3, chances, dynamics, family, settings, (0, 4), 0.97)
 
 

@@ -36,10 +36,7 @@ def staged(closed: Any, compiling: Compile) -> Piece:
         values = dict(zip(*given, strict=True))
 
         def read(atoms: Any) -> list[Any]:
-            return [
-                np.asarray(x.val, x.aval.dtype) if isinstance(x, Literal) else values[x]
-                for x in atoms
-            ]
+            return [_constant(x) if isinstance(x, Literal) else values[x] for x in atoms]
 
         for takes, gives, piece in reversed(steps):
             values.update(zip(gives, piece(*read(takes)), strict=True))
@@ -68,11 +65,9 @@ def _is_hosted(equation: Any) -> bool:
 
 
 def _in_python(equation: Any, compiling: Compile) -> Piece:
-    name, params, inner = (
-        equation.primitive.name,
-        equation.params,
-        functools.partial(staged, compiling=compiling),
-    )
+    name = equation.primitive.name
+    params = equation.params
+    inner = functools.partial(staged, compiling=compiling)
     if name == "io_callback":
         return params["callback"]
     if name == "jit":
@@ -90,6 +85,10 @@ def _in_python(equation: Any, compiling: Compile) -> Piece:
         return carry
 
     return loop
+
+
+def _constant(literal: Any) -> np.ndarray:
+    return np.asarray(literal.val, literal.aval.dtype)
 
 
 def _variables(atoms: Any) -> list[Any]:

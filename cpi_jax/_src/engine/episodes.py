@@ -128,10 +128,8 @@ def roll_out(
         ends, whole = _played(problem, policy, starts, count, allowance, discount, longest)
     else:
         limits = count, block, lanes
-        ends, whole = (
-            _stepped(problem, policy, launch, key, discount, *limits, each_action, merge),
-            True,
-        )
+        ends = _stepped(problem, policy, launch, key, discount, *limits, each_action, merge)
+        whole = True
     episodes, inside = _bracket(problem, ends)
     faults = i32(jnp.isnan(ends.total).any()) * Fault.ACTION.value
     faults |= i32(~(inside | undiscounted)) * Fault.RETURN.value

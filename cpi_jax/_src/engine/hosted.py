@@ -25,11 +25,11 @@ ENDLESS, FEWEST_ENDLESS = 100, 10**5  # An episode so many times as long as usua
 class Played(NamedTuple):
     """`[block]`. The episodes that are `whole` come first, and one that is `live` was cut."""
 
-    total: jax.Array
-    time: jax.Array
-    live: jax.Array
-    whole: jax.Array
-    steps: jax.Array  # Of them all.
+    total: Any
+    time: Any
+    live: Any
+    whole: Any
+    steps: Any  # Of them all.
 
 
 class Scoring(NamedTuple):
@@ -63,41 +63,29 @@ def play(
         jobs = [Job(*job) for job in zip(*(x[:count].tolist() for x in starts), strict=True)]
         if usual:
             jobs = [job._replace(most=max(ENDLESS * usual, FEWEST_ENDLESS)) for job in jobs]
-        episodes, steps = (
-            runner.play(plan_of(policy, layout), jobs, allowance, longest) if jobs else ([], 0)
-        )
-        found = Played(
-            np.zeros(size), np.zeros(size), np.zeros(size), np.arange(size) < len(episodes), steps
-        )  # type: ignore[arg-type]
+        if not jobs:
+            return _blank(like), 0
+        episodes, steps = runner.play(plan_of(policy, layout), jobs, allowance, longest)
+        total, time, live = np.zeros((3, size))
         if episodes and episodes[0].broken:
             remember(episodes[0].broken)
-            return found._replace(
-                total=found.total + np.nan, whole=np.arange(size) < count
-            ), Fault.ACTION  # type: ignore[arg-type]
+            return Played(total + np.nan, time, live, np.arange(size) < count, steps), Fault.ACTION
         for place, episode in enumerate(episodes):
             _check_ending(episode, usual is not None, limit, is_average)
-            rewards, length = (
-                _checked(sign * np.array(episode.rewards), sign, scoring),
-                len(episode.rewards),
-            )
+            rewards = _checked(sign * np.array(episode.rewards), sign, scoring)
+            length = len(episode.rewards)
             weights = float(scoring.first_weight) * float(scoring.discount) ** np.arange(length)
-            ended = episode.terminated or (
-                episode.truncated and length < (usual or episode.job.most)
-            )
-            found.total[place] = (weights * rewards)[scoring.warm_up :].sum()
-            found.time[place], found.live[place] = length, not ended
-        return found, 0
+            is_short = episode.truncated and length < (usual or episode.job.most)
+            total[place] = (weights * rewards)[scoring.warm_up :].sum()
+            time[place], live[place] = length, not (episode.terminated or is_short)
+        return Played(total, time, live, np.arange(size) < len(episodes), steps), 0
 
-    weights = (
-        f32(discount),
-        f32(problem.criterion.first_weight),
-        i32(problem.warm_up if is_average else 0),
-    )
-    like = Played(*(jnp.zeros(size, kind) for kind in (jnp.float32, jnp.int32, bool, bool)), i32(0))  # type: ignore[call-arg]
-    sizes, scoring = (
-        i32([count, allowance, longest]),
-        Scoring(*weights, *problem.tolerated_rewards()),
-    )
+    warm_up = i32(problem.warm_up if is_average else 0)
+    weights = f32(discount), f32(problem.criterion.first_weight), warm_up
+    zeros = jnp.zeros(size, jnp.int32)
+    like = Played(f32(zeros), zeros, zeros > 0, zeros > 0, i32(0))
+    sizes = i32([count, allowance, longest])
+    scoring = Scoring(*weights, *problem.tolerated_rewards())
     return _called(on_host, like, policy, (starts.seed, starts.wide, lengths), sizes, scoring)
 
 
@@ -119,24 +107,22 @@ def walk(
         if not lanes:
             return _blank(like), 0
         plan = plan_of(policy, layout)
-        found = runner.walk(
-            plan, Walk(seed, width, lanes, length, bool(afresh), *chances, *terms), ahead
-        )  # type: ignore[call-arg]
+        asked = Walk._make([seed, width, lanes, length, bool(afresh), *chances, *terms])
+        found = runner.walk(plan, asked, ahead)
         actions = plan.actions.nearest(found.action).reshape(length, lanes, *space.like.shape)
         found = found._replace(action=actions, reward=_checked(sign * found.reward, sign, scoring))
         # Idle lanes repeat the first, so that they hold nothing that a network could not take.
         return Steps(*(x[:, np.arange(width) * (np.arange(width) < lanes)] for x in found)), 0
 
-    def rows(*own: int, kind: Any = jnp.float32) -> jax.ShapeDtypeStruct:
+    def rows(*own: int, kind: Any = jnp.float32) -> Any:
         return jax.ShapeDtypeStruct((*shape, *own), kind)
 
     state, flags = problem.example_state(), rows(kind=bool)
     inputs, mask = rows(*state.inputs.shape), rows(space.mask_size, kind=bool)
     memory = rows(problem.memory, problem.memory_width(len(state.inputs)))
     action = rows(*space.like.shape, kind=space.like.dtype)
-    like = Steps(
-        inputs, mask, memory, rows(kind=jnp.int32), action, rows(), inputs, memory, flags, flags
-    )  # type: ignore[arg-type]
+    time, reward = rows(kind=jnp.int32), rows()
+    like = Steps(inputs, mask, memory, time, action, reward, inputs, memory, flags, flags)
     counts = i32([i32(Noise.of(key, jnp.arange(1)).world[0] >> 1), lanes, i32(afresh)])
     chances = f32([1 - f32(problem.discount), 1 - f32(problem.start_share), steps_ahead])
     return _called(

@@ -129,7 +129,7 @@ def sample_trajectories(
     taken = Trajectories(
         state, action, reward, successor, ended, last, clock if problem.season else None
     )
-    faults = 0 if raised is None else _first_faults(jnp.where(index < lanes, raised, 0))
+    faults = i32(0) if raised is None else _first_faults(jnp.where(index < lanes, raised, 0))
     walkers = select(index < lanes, moved, walkers)
     return taken, lanes, walkers, meter.charged(lanes * length, faults)
 
@@ -138,7 +138,9 @@ def _from_host(problem: MDP, steps: Any) -> Trajectories:
     memories = (steps.memory, steps.next_memory) if problem.memory else (None, None)
     state, successor = map(Sight, (steps.inputs, steps.next_inputs), [steps.mask] * 2, memories)
     time = steps.time if problem.season else None
-    return Trajectories(state, steps.action, steps.reward, successor, *steps[-2:], time)
+    return Trajectories(
+        state, steps.action, steps.reward, successor, steps.terminated, steps.last, time
+    )
 
 
 def _first_faults(raised: jax.Array) -> jax.Array:

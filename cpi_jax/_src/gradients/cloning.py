@@ -56,10 +56,10 @@ def _in_turn(
 
     def walk(carry: tuple[Walkers, Meter], wanted: jax.Array) -> tuple[Any, Any]:
         walker, meter = carry
-        taken, paid, *carry = sample_trajectories(
+        taken, paid, walker, meter = sample_trajectories(
             problem, policy, walker, meter, wanted, length, True
         )
-        return tuple(carry), (taken, paid)
+        return (walker, meter), (taken, paid)
 
     rules, lanes = rules_in_turn(problem, policy), i32(jnp.minimum(lanes, len(walkers.restarting)))
     for rule in rules:

@@ -81,15 +81,15 @@ class FunctionPolicy(InSpace):
             return self
         if not isinstance(self.function, Frozen):
             refuse_iterators(self.function)
-        function = self._traced(view)
-        return self._replace(function=function) if function else self.in_python()
+        traced = self._traced(view)
+        return self._replace(function=traced) if traced else self.in_python()
 
     def in_python(self) -> "FunctionPolicy":
         return self._replace(function=PythonRule(source_of(self.function), self.space))
 
     def acts_as_written(self, steps: Sequence[tuple[Any, int]]) -> bool:
         """Once traced, at these observations and steps. A rule may hide that tracing failed."""
-        rule, everything = Rule(source_of(self.function)), np.ones(self.space.mask_size, bool)
+        rule, everything = Rule(source_of(self.function)), jnp.ones(self.space.mask_size, bool)
         answers = {}
         for place, (observation, step) in enumerate(steps):
             with contextlib.suppress(Exception):  # It may need JAX's arrays, or never come here.

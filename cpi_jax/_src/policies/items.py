@@ -30,7 +30,7 @@ class Items(MLP, kw_only=True):
     def initial_params(self, key: jax.Array, observations: Any, outputs: int) -> Params:
         inputs, keys, rows = jax.vmap(self._inputs)(observations), split(key, 4), self._rows
         own, shared = scaling(inputs), scaling(inputs[:, rows].reshape(-1, rows.shape[1]))
-        params = {name: own[name].at[rows].set(shared[name]) for name in own}
+        params: Any = {name: own[name].at[rows].set(shared[name]) for name in own}
         chooses = outputs == self.count  # A critic needs only the summary.
         widths = [2 * WIDTH + inputs.shape[1], *self.hidden, outputs + WIDTH * chooses]
         params["layers"] = random_layers(keys[0], widths)
@@ -67,7 +67,7 @@ class Items(MLP, kw_only=True):
         inward[2 * WIDTH + self._rows] = weight
         layers = [first | {"weights": first["weights"] * inward}, *others]
         if "scoring" in params:
-            outward = np.float32([weight] * self.count + [1] * WIDTH)
+            outward = np.array([weight] * self.count + [1] * WIDTH, np.float32)
             layers[-1] = {name: array * outward for name, array in layers[-1].items()}
         return layers
 

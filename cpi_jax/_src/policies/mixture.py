@@ -44,7 +44,7 @@ class Mixture(InSpace, Improvable):
         return Mixture(first, empty, f32(jnp.arange(1 + capacity) == 0), i32(0))
 
     @property
-    def space(self) -> Space:  # type: ignore[override]
+    def space(self) -> Space:
         return self.first.space
 
     @property

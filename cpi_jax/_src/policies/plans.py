@@ -72,8 +72,8 @@ def _member(policy: Policy, layout: Layout, portable: bool) -> Member:
 def _in_jax(policy: Policy, layout: Layout) -> Member:
     def view_of(seen: Seen) -> View:
         observation = seen.inputs if layout.of_gymnasium else seen.observation
-        mask = np.ones(policy.space.mask_size, bool) if seen.mask is None else seen.mask
-        time = None if seen.step is None else np.int32(seen.step)
+        mask: Any = np.ones(policy.space.mask_size, bool) if seen.mask is None else seen.mask
+        time: Any = None if seen.step is None else np.int32(seen.step)
         leaves = as_arrays(None if layout.of_gymnasium else layout, observation)
         return View(leaves, mask, time=time, memory=seen.memory if policy.own_memory else None)
 

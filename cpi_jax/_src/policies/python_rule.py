@@ -13,7 +13,7 @@ from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.freeze import Code
 from cpi_jax._src.base.kernels import on_host
 from cpi_jax._src.base.purity import watching_entropy, watching_generators
-from cpi_jax._src.base.pytree import i32
+from cpi_jax._src.base.pytree import i32, take
 from cpi_jax._src.base.snapshot import Snapshot
 from cpi_jax._src.runtime.layout import Layout, numbers_in
 from cpi_jax._src.runtime.rules import Rule
@@ -67,7 +67,8 @@ class PythonRule(Code):
         )
 
         def answer(found: np.ndarray, *arrays: np.ndarray) -> None:
-            seen, mask, (step, seed), live = structure.unflatten([x.copy()[0] for x in arrays])
+            rows = [array.copy()[0] for array in arrays]
+            seen, mask, (step, seed), live = jax.tree.unflatten(structure, rows)
             found[:] = np.nan
             if live and not self._failed:
                 with self._guarded():
@@ -145,7 +146,7 @@ class PythonRule(Code):
         with self._guarded():
             memory = Snapshot(self.source) if live.size > 1 and not self.rule.is_model else None
             for row in rows:
-                observation, allowed, step = structure.unflatten([leaf[row] for leaf in leaves])
+                observation, allowed, step = jax.tree.unflatten(structure, take(leaves, row))
                 found[row] = self._as_row(self.rule(observation, step, allowed))
                 if memory and row == rows[0] and memory.restore(self.rule.memory.keeps_logs):
                     raise InputError(OUT_OF_TURN)

@@ -134,7 +134,7 @@ class Actor(Scored):
         return self._replace(params=self.params | {"origin": means.mean(0), "unit": unit})
 
     def as_data(self) -> dict[str, Any]:
-        data = super().as_data() | {"greedy": bool(self.greedy)}
+        data: dict[str, Any] = super().as_data() | {"greedy": bool(self.greedy)}
         if not self.space.quantities:
             return data
         origin, unit, log_spread = (

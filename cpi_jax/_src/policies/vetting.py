@@ -48,10 +48,8 @@ def vetted(policy: Policy, problem: MDP) -> Policy:
 
 def _steps_of(problem: MDP) -> list[tuple[Any, int]]:
     if isinstance(problem, TabularMDP):
-        seen, states = (
-            jax.device_get(problem.every_view().observation),
-            np.flatnonzero(~problem.idle),
-        )
+        seen = jax.device_get(problem.every_view().observation)
+        states = np.flatnonzero(~problem.idle)
         spread = states[:: -(-len(states) // COMPARED)]
         return [(take(seen, state), n % (problem.horizon or 1)) for n, state in enumerate(spread)]
     samples = samples_of(problem) or ()

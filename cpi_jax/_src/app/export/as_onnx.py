@@ -81,7 +81,7 @@ class _Mixture:
                 )
             return found
 
-        parts, centres = [], []
+        parts, centres = [], list[tuple[str, Name, Any]]()
         if actions.parts:
             picks = graph.draw(graph("Reshape", picked(0), [-1, actions.exists.shape[1]]))
             parts.append(graph.cast(graph("Reshape", picks, [-1, actions.parts]), np.float32))
@@ -105,10 +105,8 @@ class _Mixture:
             whole[place] = slot.is_whole
         flat = graph("Where", whole, graph("Round", flat), flat)
         for slot, place in zip(self.layout.slots, self.layout.places, strict=True):
-            values, low = (
-                graph.columns(flat, np.arange(self.actions.size)[place]),
-                np.array(slot.low),
-            )
+            values = graph.columns(flat, np.arange(self.actions.size)[place])
+            low = np.array(slot.low)
             if slot.listed:
                 values = graph("Add", graph.cast(values, np.int64), low.astype(np.int64))
             none = np.minimum(low, 0).astype(np.int64) - 1 if slot.listed else np.nan

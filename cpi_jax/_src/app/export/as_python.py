@@ -30,7 +30,7 @@ def written(contents: Contents) -> bytes:
 
 def answers(file: bytes, contents: Contents) -> np.ndarray:
     """What the file says to the questions."""
-    exec(compile(file, "policy.py", "exec"), module := {"__name__": __name__})  # type: ignore[dict-item]
+    exec(compile(file, "policy.py", "exec"), module := {"__name__": __name__})
     own: Any = module
     _, plan, columns, steps, masks, memories, _, stand_ins = contents
     if plan is None:

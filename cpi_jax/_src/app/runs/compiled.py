@@ -84,11 +84,9 @@ class Program:
         traced, results = jax.make_jaxpr(lambda *x: self._function(*x), return_shape=True)(
             *arguments
         )
-        run, structure, ready = (
-            staged(traced, compiling),
-            jax.tree.structure(results),
-            Future[Any](),
-        )
+        run = staged(traced, compiling)
+        structure = jax.tree.structure(results)
+        ready = Future[Any]()
         ready.set_result(lambda *given: jax.tree.unflatten(structure, run(*jax.tree.leaves(given))))
         return Prepared(ready, results)
 

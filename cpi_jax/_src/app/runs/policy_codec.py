@@ -66,7 +66,7 @@ class Encoder:
                 return {"kind": "function", "function": function, "params": params, **actions}
             case Scored(network=MLP() as network):
                 features = network.features and self._code("features", network.features)
-                shape = {"hidden": list(network.hidden), "features": features}
+                shape: Node = {"hidden": list(network.hidden), "features": features}
                 if isinstance(network, Items):
                     shape["rows"] = network.spans
                 return {"kind": "mlp", **shape, "params": self._tree(policy.params), **actions}

@@ -265,10 +265,8 @@ class Result(Evaluation):
         """The same for every agent, so that none begins with what another left in it."""
         if id(tested.source) not in self._rules:
             rule = Rule(tested.source)
-            rule.memory.is_used, rule.memory.keeps_logs = (
-                tested.memory.is_used,
-                tested.memory.keeps_logs,
-            )
+            rule.memory.is_used = tested.memory.is_used
+            rule.memory.keeps_logs = tested.memory.keeps_logs
             if self._rule_record and not self._rules:
                 rule.check(self._rule_record, layout)
             self._rules[id(tested.source)] = rule

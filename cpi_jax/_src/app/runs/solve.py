@@ -156,10 +156,8 @@ class _ExactReturns:
             return run
         if updates != self._updates or run.stop != Stop.RUNNING:
             values = solver.values(table, run.state.policy)
-            self._updates, self._latest = (
-                updates,
-                (table.start @ values, table.restart_distribution() @ values),
-            )
+            self._updates = updates
+            self._latest = (table.start @ values, table.restart_distribution() @ values)
         self.returns[:] = [*self.returns, self._latest][:updates]
         curve, source = run._curve, getattr(run.state, "gain_from", "restart")
         with driving():

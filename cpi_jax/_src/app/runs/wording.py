@@ -100,17 +100,22 @@ def describe_certificate(certificate: Certificate) -> str:
     if (of_restarts or certificate.gain_from == "restart") and not _restarts_at_start(certificate):
         lines.append(f"The restart distribution is {certificate.restart}.")
     assumed = "This assumes that the simulator is true to the real system, "
-    more = certificate.assumptions
     if certificate.return_range is None:
         return _filled(
-            "\n".join([*lines, f"{assumed}and that its episodes are independent.", *more])
+            "\n".join(
+                [
+                    *lines,
+                    f"{assumed}and that its episodes are independent.",
+                    *certificate.assumptions,
+                ]
+            )
         )
     low, high = certificate.return_range
     assumed += (
         "that its episodes are independent, that no step pays outside its range, and that "
         f"every {noun} lies in [{low:.6g}, {high:.6g}]."
     )
-    return _filled("\n".join([*lines, assumed, *more]))
+    return _filled("\n".join([*lines, assumed, *certificate.assumptions]))
 
 
 def describe_comparison(found: Comparison) -> str:

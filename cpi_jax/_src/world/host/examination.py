@@ -170,7 +170,7 @@ def _state(generator: Any) -> bytes:
 def _has_drawn(generator: Any) -> bool:
     """Since it was seeded."""
     if isinstance(generator, np.random.Generator):
-        bits = generator.bit_generator
+        bits: Any = generator.bit_generator
         return _state(generator) != _state(np.random.Generator(type(bits)(bits.seed_seq)))
     state = state_of(generator)  # A Mersenne Twister is seeded at the end of its buffer.
     return isinstance(state, tuple) and (state[1][-1] if len(state) == 3 else state[2]) != 624

@@ -156,7 +156,7 @@ class Player:
         while not (terminated or truncated) and len(rewards) < most:
             recording = len(rewards) < job.recorded
             mask = recipe.mask(env, observation, info) if masked else None
-            before = copy.deepcopy((observation, mask)) if recording else ()
+            before: Any = copy.deepcopy((observation, mask)) if recording else ()
             try:
                 action = agent.act(observation, everything if mask is None else mask)
             except NoAction as error:
@@ -165,7 +165,8 @@ class Player:
             observation, reward, terminated, truncated, info = stepped(env, action)
             rewards.append(reward)
             if recording:
-                moments.append(Moment(*before, (reward, bool(terminated), bool(truncated))))  # type: ignore[call-arg]
+                outcome = reward, bool(terminated), bool(truncated)
+                moments.append(Moment._make([*before, outcome]))
         return Episode(job, rewards, bool(terminated), bool(truncated), moments)
 
     def _reset(self, job: Job) -> tuple[Any, dict[str, Any]]:

@@ -34,10 +34,8 @@ class Stage:
             old = self._copies.envs if self._copies else []
             if self._copies is None or walk.afresh or len(old) < len(lanes):
                 new = [fresh_copy(self.recipe, int(lane)) for lane in lanes[len(old) :]]
-                self._copies, walk = (
-                    Copies(self.recipe, old + new, plan, walk),
-                    walk._replace(afresh=True),
-                )
+                self._copies = Copies(self.recipe, old + new, plan, walk)
+                walk = walk._replace(afresh=True)
             self.player.generators.seed(walk.seed + int(lanes[0]))
             return self._copies.walk(plan, walk, lanes)
 

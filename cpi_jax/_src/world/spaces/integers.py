@@ -66,7 +66,7 @@ class Integers(Space):
         return f32(self._unpadded(self._taken(action)))
 
     def recalled(self, action: jax.Array) -> jax.Array:
-        return 2 * f32(action) / np.maximum(np.float32(self.counts) - 1, 1) - 1
+        return 2 * f32(action) / np.maximum(np.array(self.counts, np.float32) - 1, 1) - 1
 
     def answer_action(self, answer: jax.Array, noise: Any, mask: jax.Array) -> jax.Array:
         action = super().answer_action(answer, noise, mask)

@@ -121,7 +121,7 @@ def space_of(num_actions: Any, action_range: Any = None) -> Space:
         if num_actions:
             raise InputError("Give num_actions or action_range, not both.")
         return Box.of(action_range)
-    if isinstance(num_actions, tuple | list) or getattr(num_actions, "ndim", 0):
+    if isinstance(num_actions, tuple | list) or getattr(num_actions, "ndim", 0) > 0:
         counts = tuple(check_count("Each of num_actions", n, 1, LONGEST_LIST) for n in num_actions)
         if not 0 < len(counts) * max(counts, default=0) <= MOST_VALUES:
             raise InputError(
