@@ -278,7 +278,7 @@ MISTAKES = {
     ),
     "Not replaying episodes during a test": Mistake(
         "world/host/runner.py",
-        "if not stage.recipe.independent:",
+        "if length and not stage.recipe.independent:",
         "if False:",
         "plain_loop.py::test_state_that_shows_only_during_a_test_is_caught_there",
     ),

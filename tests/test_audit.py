@@ -52,8 +52,8 @@ def test_no_claim_is_false_for_rules_with_memory():
     assert found.updates >= 3
 
 
-@pytest.mark.parametrize("kind", ["vector", "items", "memory"])
-def test_no_claim_is_false_for_the_other_kinds_of_network(kind):
+@pytest.mark.parametrize("kind", ["vector", "items", "memory", "tuned"])
+def test_no_claim_is_false_for_the_other_kinds_of_policy(kind):
     found = audited(kind, FAMILIES[:1], 8)
     assert found.false_runs == 0
     assert 0 < found.updates < found.runs

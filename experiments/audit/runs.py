@@ -16,7 +16,7 @@ from cpi_jax._src.gate import tally
 from cpi_jax._src.stats import bounded
 from cpi_jax._src.world.faults import raise_for_faults
 from cpi_jax.choosers import Learner
-from experiments.audit import remembering, structured
+from experiments.audit import remembering, structured, tuned
 from experiments.audit.disguises import CONTINUOUS, SIMULATED, Disguise, by_one_hot, hosted
 from experiments.audit.models import model, truth
 from experiments.audit.proposers import FATES, Careless, Lottery, Scripted, script
@@ -121,7 +121,7 @@ KINDS = {
 }
 
 
-OTHERS = {"remembering": remembering.one_run} | {
+OTHERS = {"remembering": remembering.one_run, "tuned": tuned.one_run} | {
     name: functools.partial(structured.one_run, name) for name in structured.PROBLEMS
 }
 

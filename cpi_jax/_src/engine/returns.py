@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cpi_jax._src.base.control import xp
 from cpi_jax._src.base.noise import MAX_TIME, Noise, hashed, split, uniform
@@ -39,6 +40,7 @@ class Draw(NamedTuple):
         key, number: together they decide every random number. Use each pair for one block only.
         count, allowance: so many, or the first of them that fit in these steps if none ends early.
         length: the steps of each, unless their horizons are random, which is `averaged`.
+        replayed: an environment's are checked by replays, as any that a claim rests on must be.
     """
 
     source: Source
@@ -48,6 +50,7 @@ class Draw(NamedTuple):
     allowance: Any
     length: Any
     averaged: Any
+    replayed: Any = np.True_
 
 
 class Returns(NamedTuple):
@@ -99,7 +102,7 @@ def sample_returns(problem: MDP, policy: Policy, draw: Draw, block: int, lanes: 
         undiscounted=averaged,
         lanes=lanes,
         allowance=allowance,
-        longest=draw.length,
+        longest=draw.length * draw.replayed,
     )
     found = episodes.total[:, 0], episodes.lower[:, 0], episodes.upper[:, 0]
     if problem.is_as_in_the_paper:

@@ -130,7 +130,8 @@ class Gate:
         held = state.candidate
         held = held._replace(exists=held.exists & (self.learns_alone | state.progress.closing))
         unseen = (state.updates == 0) & xp.isnan(state.notes.value)
-        episodes = xp.where(offered.sound | held.exists | unseen, episodes, 0)
+        is_offered = offered.sound | (offered.tuned is not None)
+        episodes = xp.where(is_offered | held.exists | unseen, episodes, 0)
         limits = episodes, self.schedule.smallest_alpha, state.notes.outlook
         selection, meter = select_best(self.world, claims, held, offered, *limits, meter)
 
@@ -142,6 +143,10 @@ class Gate:
             flat=xp.where(seen.samples > 1, seen.deviation <= 1e-5 * abs(seen.mean), notes.flat),
             broken=notes.broken + selection.broken + i32(~proposal.sound),
         )
+        if proposal.tuned is not None:
+            notes = notes._replace(
+                rivals=xp.where(seen.samples > 0, selection.rivals, notes.rivals)
+            )
         return state._replace(candidate=selection.best, notes=notes, meter=meter), selection
 
     def _has_newcomer(self, state: State, closing: Any) -> Any:

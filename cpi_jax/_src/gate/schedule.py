@@ -162,10 +162,10 @@ class Steady:
     world: World
     patience: Scalar
     bounding: bool
+    episodes_apart: int = 800  # The fewest episodes' worth of steps between two selections.
 
     smallest_alpha = 0.5
     SLICES, SELECTIONS = 128, 8
-    EPISODES_APART = 800  # The fewest episodes' worth of steps from one selection to the next.
     # Of the budget: each candidate's in a selection and in the last one, all tests but the last,
     # and a bound on OPT.
     SELECTING, LAST_SELECTING, TESTING, BOUNDING = 0.001, 0.005, 0.03, 0.03
@@ -231,7 +231,7 @@ class Steady:
 
     def _selections(self, meter: Meter) -> Any:
         episodes = meter.limit.rounded() / self.world.episode_steps
-        return xp.clip(xp.floor(episodes / self.EPISODES_APART), 1, self.SELECTIONS)
+        return xp.clip(xp.floor(episodes / self.episodes_apart), 1, self.SELECTIONS)
 
     def _learning_left(self, progress: Progress, meter: Meter) -> Any:
         kept = progress.effort + 4 * self.LAST_SELECTING + self.BOUNDING * self.bounding

@@ -17,7 +17,7 @@ from cpi_jax._src.world.faults import Fault
 
 LARGEST_ALPHA = 1.0
 CLEARLY = 1.5  # Standard errors.
-HELD, AS_PROPOSED, LIKELIEST, PARTIAL = range(4)  # The turns, in order. The last repeats.
+HELD, TUNED, AS_PROPOSED, LIKELIEST, PARTIAL = range(5)  # The turns, in order. The last repeats.
 
 
 class Candidate(NamedTuple):
@@ -36,6 +36,7 @@ class Selection(NamedTuple):
         baseline: the returns of the first claim's baseline.
         rare_loss: the worst episode of any candidate that would have gained but for that one.
         broken: how many candidates gave NaN or an action that is not allowed.
+        rivals: the best gains of the rule alone and of any other candidate, or NaN.
     """
 
     best: Candidate
@@ -45,12 +46,13 @@ class Selection(NamedTuple):
     baseline: Moments
     rare_loss: Any
     broken: Any
+    rivals: Any
 
     @staticmethod
     def of(held: Candidate, outlook: Outlook) -> "Selection":
         """Before any episode."""
-        no = xp.array(False)
-        return Selection(held, no, outlook, no, Moments.empty(), f32(xp.inf), i32(0))
+        no, rivals = xp.array(False), f32([xp.nan] * 2)
+        return Selection(held, no, outlook, no, Moments.empty(), f32(xp.inf), i32(0), rivals)
 
 
 class _Search(NamedTuple):
@@ -73,9 +75,10 @@ def select_best(
     before: Outlook,
     meter: Meter,
 ) -> tuple[Selection, Meter]:
-    """Try the `held` candidate, the proposal, its likeliest actions, then ever smaller steps to it.
+    """Try the `held` one, any tuned rule, the proposal, its likeliest actions, then smaller steps.
 
-    A later full step wins unless it is clearly worse. A partial one must be clearly better.
+    A later full step wins unless it is clearly worse. A partial one must be clearly better, and so
+    must any that would take the place of a tuned rule, which is simpler.
     """
     key, meter = meter.split()
     allowance = meter.affordable(2**30, 6 * len(claims))
@@ -97,11 +100,16 @@ def select_best(
         meter = meter.charged(0, returns.faults)
     valid, reserved = baselines[0].valid, sum(f32(returns.reserved) for returns in baselines)
 
+    has_rule = proposal.tuned is not None
+    first_new = TUNED if has_rule else AS_PROPOSED
+
     def try_next(now: _Search) -> _Search:
         turn, best, partial = now.turn, now.found, now.turn >= PARTIAL
         alpha = f32(xp.where(partial, now.alpha / 2, now.alpha))
         likeliest = xp.where(partial, now.likeliest, turn == LIKELIEST)
         fresh = Candidate(proposal.mixed(alpha, likeliest), alpha, xp.array(True), xp.array(True))
+        if has_rule:
+            fresh = select(turn == TUNED, fresh._replace(policy=proposal.tuned), fresh)
         candidate = select(turn == HELD, held, fresh)
         meter, found = run([candidate.policy] * len(claims), now.going, now.meter)
 
@@ -112,6 +120,10 @@ def select_best(
         fails, meets = _judging(claims, gains)
         lead = Moments.of(found[0].value - now.values, valid & found[0].valid)
         no_worse, better = lead.mean >= -CLEARLY * lead.error, lead.mean > CLEARLY * lead.error
+        if has_rule:
+            no_worse = xp.where(_is_rule(best.best) & ~_is_rule(candidate), better, no_worse)
+            own = xp.where(xp.arange(2) == ~_is_rule(candidate), gains[0].mean, xp.nan)
+            best = best._replace(rivals=f32(xp.fmax(best.rivals, own)))
         wins = xp.where(partial, meets & (best.fails | better), no_worse | ~best.best.exists)
         wins &= ~broken
 
@@ -128,22 +140,23 @@ def select_best(
         unclear = best.fails | (best.outlook.plus(-2) <= claims[0].threshold)
         halving = xp.where(partial, xp.where(wins, better & ~now.found.fails, fails), unclear)
         going = (turn < last_full) | (halving & (alpha > smallest_alpha))
-        going &= proposal.sound & ~(broken & (turn != HELD)) & (meter.left >= reserved)
+        following = xp.where(turn == HELD, first_new, xp.where(turn < last_full, turn + 1, PARTIAL))
+        going &= (proposal.sound | (following == TUNED)) & ~(broken & (turn >= AS_PROPOSED))
         return _Search(
             found=best,
             values=xp.where(wins, found[0].value, now.values),
-            turn=i32(xp.where(turn >= last_full, PARTIAL, turn + 1)),
+            turn=i32(following),
             alpha=alpha,
             likeliest=xp.where(wins, likeliest, now.likeliest),
-            going=going & (meter.faults == 0),
+            going=going & (meter.left >= reserved) & (meter.faults == 0),
             meter=meter,
         )
 
     seen, no = Moments.of(baselines[0].value, valid), xp.array(False)
     untried = held._replace(exists=held.exists & ~valid.any())
     nothing = Selection.of(untried, before)._replace(baseline=seen)
-    turn = i32(xp.where(held.exists, HELD, AS_PROPOSED))
-    going = valid.any() & (held.exists | proposal.sound) & (meter.faults == 0)
+    turn = i32(xp.where(held.exists, HELD, first_new))
+    going = valid.any() & (held.exists | proposal.sound | has_rule) & (meter.faults == 0)
     start = _Search(nothing, baselines[0].value, turn, f32(LARGEST_ALPHA), no, going, meter)
     end = loop(lambda now: now.going, try_next, start)
     return end.found, end.meter
@@ -156,6 +169,10 @@ def _judging(claims: Sequence[Claim], gains: Sequence[Moments]) -> tuple[Any, An
         fails |= (claim.share > 0) & (gain.mean + CLEARLY * gain.error < claim.threshold)
         meets &= (claim.share == 0) | (gain.mean > claim.threshold)
     return fails, meets
+
+
+def _is_rule(candidate: Candidate) -> Any:
+    return candidate.policy.size == 0  # type: ignore[attr-defined]
 
 
 def _rare_loss(gains: Moments) -> Any:

@@ -69,6 +69,7 @@ class Notes(NamedTuple):
         value: an estimate of the accepted policy's return.
         flat: every episode of the baseline had the same return.
         broken: how many candidates gave NaN or an action that is not allowed.
+        rivals: with `tune`, those of the last `Selection`.
     """
 
     outlook: Outlook
@@ -77,6 +78,7 @@ class Notes(NamedTuple):
     flat: Any
     broken: Any
     setback: Any
+    rivals: Any = None
 
 
 class State(Pytree):

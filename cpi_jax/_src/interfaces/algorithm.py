@@ -110,7 +110,8 @@ class Review(NamedTuple):
         gain, error, worst: the last candidate's estimated gain, its error, and its worst episode.
         rare_loss: that episode lost many times what any other gained.
         steps: what a test would need to show that gain.
-        broken, flat, setback: as in the gate's `Notes`.
+        broken, flat, setback, rivals: as in the gate's `Notes`.
+        tuned: with `tune`, the rule at the best point of the search.
     """
 
     first: Policy
@@ -125,6 +126,8 @@ class Review(NamedTuple):
     broken: Any
     flat: Any
     setback: Any
+    rivals: Any
+    tuned: Any
 
 
 class AlgorithmState(Protocol):
@@ -198,6 +201,10 @@ class Algorithm(Pytree, abc.ABC, kw_only=True):
     def _sized_for(self, steps: int) -> Self:
         """With arrays no larger than a budget of so many steps can fill."""
         return self
+
+    def _tuning(self) -> Self:
+        """For a first policy that is `Tuned`, and whose parameters it is to search."""
+        raise InputError(f"tune is for the method cpi, not {self.name}.")
 
     def _report_share(self, problem: MDP) -> float:
         """Of the budget: what `solve` keeps back to evaluate the result."""

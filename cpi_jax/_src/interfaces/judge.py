@@ -36,6 +36,7 @@ class Proposal(NamedTuple):
         differs: False if it is known to be the present policy.
         steps, info: what the chooser spent on it, and its own figures.
         likeliest: a learner's policy, by its likeliest actions.
+        tuned: a whole other candidate: the first policy, with other values of its parameters.
     """
 
     base: Improvable
@@ -45,6 +46,7 @@ class Proposal(NamedTuple):
     steps: jax.Array
     info: Info
     likeliest: Policy | None
+    tuned: Improvable | None = None
 
     def mixed(self, alpha: Any, likeliest: Any) -> Improvable:
         if self.likeliest is None:

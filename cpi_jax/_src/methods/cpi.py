@@ -1,12 +1,12 @@
 """Certified Conservative Policy Iteration: its options, and the gate that they make."""
 
 import functools
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from cpi_jax._src import theory
-from cpi_jax._src.base.control import Kernel, parallel_kernel, xp
+from cpi_jax._src.base.control import xp
 from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.errors import InputError, check_choice
 from cpi_jax._src.base.pytree import Scalar, f32, select, static
@@ -22,17 +22,20 @@ from cpi_jax._src.gate.tally import prepare_gathering
 from cpi_jax._src.gate.world import World
 from cpi_jax._src.interfaces.algorithm import Claims, Info, Review
 from cpi_jax._src.interfaces.chooser import Chooser
-from cpi_jax._src.methods.loop import CertifyingAlgorithm, propose
+from cpi_jax._src.methods.loop import CertifyingAlgorithm, choosing, learning
+from cpi_jax._src.methods.race import NETWORK_STEPS, Race, Standing, blank_start
 from cpi_jax._src.methods.stop_rule import StopRule
 from cpi_jax._src.policies.coerce import is_plain_table
+from cpi_jax._src.policies.mixture import Mixture
 from cpi_jax._src.policies.policy import Policy
+from cpi_jax._src.tuning.search import Tuner
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.table import TabularMDP
 
 RARE = 20
 SOURCES = "start", "restart"
 OTHER_SOURCE_STEPS = 0.015  # Of `solve`'s budget: for the report's figures from μ.
-_learning, _choosing = Kernel(propose), parallel_kernel(propose)  # A learner steps on one device.
+TUNED_EPISODES_APART = 200  # Tuning gains early, so a small run soon knows what its test will need.
 
 
 class CPI(CertifyingAlgorithm, kw_only=True):
@@ -65,6 +68,7 @@ class CPI(CertifyingAlgorithm, kw_only=True):
     patience: int = 6
     first_order: bool | None = static(default=None)
     block_size: int = static(default=BLOCK)
+    _tunes: bool = static(default=False, init=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -93,10 +97,18 @@ class CPI(CertifyingAlgorithm, kw_only=True):
         return PolicySearch() if self._has_tolerance else default_learner(problem, budget)
 
     def first_state(self, problem: MDP, policy: Policy, meter: Meter) -> State:
-        return self._gate(problem, meter).first_state(*self._beginning(problem, policy, meter))
+        if not self._tunes:
+            first, memory, meter = self._beginning(problem, policy, meter)
+            return self._gate(problem, meter, first).first_state(first, memory, meter)
+        like, learner = blank_start(problem, self._rival(problem, meter), policy, meter)
+        first = Mixture.of(policy, like, self.capacity)
+        gate = self._gate(problem, meter, first)
+        search = Tuner(gate.world, first, gate.from_start).begin()
+        state = gate.first_state(first, Standing(search, learner, xp.array(False)), meter)
+        return state._replace(notes=state.notes._replace(rivals=f32([np.nan] * 2)))
 
     def step(self, problem: MDP, state: State) -> tuple[State, Info]:
-        state, info = self._gate(problem.frozen(), state.meter).round(state)
+        state, info = self._gate(problem.frozen(), state.meter, state.first).round(state)
         return state, info._replace(estimated_return=state.notes.value)
 
     def claims(self, state: State) -> Claims:
@@ -114,7 +126,17 @@ class CPI(CertifyingAlgorithm, kw_only=True):
             looked_ahead=looked_ahead,
         )
 
-    def _gate(self, problem: MDP, meter: Meter) -> Gate:
+    def _tuning(self) -> Self:
+        if self._has_tolerance or (self.chooser and not self.chooser._learns_alone):
+            raise InputError("tune goes with a learner, and not with a tolerance or other chooser.")
+        return self._replace(_tunes=True)
+
+    def _rival(self, problem: MDP, meter: Meter) -> Chooser | None:
+        """What learns a network from the tuned rule, unless the budget is too small for one."""
+        is_small = self._steps is not None and self._steps <= NETWORK_STEPS
+        return None if is_small else self.chooser_for(problem, meter.limit)
+
+    def _gate(self, problem: MDP, meter: Meter, first: Any) -> Gate:
         world, chooser = World(problem, self.block_size), self.chooser_for(problem, meter.limit)
         learns_alone, accuracy = chooser._learns_alone, self._accuracy(problem)
         usual = self._has_tolerance or (
@@ -131,15 +153,21 @@ class CPI(CertifyingAlgorithm, kw_only=True):
                 accuracy / 3, xp.maximum(problem.return_width(), 1e-30)
             )
         by_default = self.gain_from is None and not self._has_tolerance
+        from_start = self.gain_from == "start" or (by_default and learns_alone)
+        propose: Any = functools.partial(learning if learns_alone else choosing, problem, chooser)
+        if self._tunes:
+            schedule = Steady(world, self.patience, bounding, TUNED_EPISODES_APART)
+            tuner = Tuner(world, first, from_start)
+            propose = Race(problem, tuner, self._rival(problem, meter)).propose
         limits = self._own_delta, accuracy, least_gain, self.start_margin is None, self.block_size
         return Gate(
             world=world,
             schedule=schedule,
-            propose=functools.partial(_learning if learns_alone else _choosing, problem, chooser),
+            propose=propose,
             learns_alone=learns_alone,
             stop_rule=StopRule(problem, schedule, *limits) if bounding else None,
             delta=self._own_delta,
-            from_start=self.gain_from == "start" or (by_default and learns_alone),
+            from_start=from_start,
             guarded=by_default,
             start_margin=self.start_margin,
             least_gain=least_gain,
@@ -151,7 +179,11 @@ class CPI(CertifyingAlgorithm, kw_only=True):
         return 0 if problem.restarts_at_start() else OTHER_SOURCE_STEPS
 
     def _review(self, problem: MDP, state: State) -> Review:
-        gate, notes, (own, start, *_) = self._gate(problem, state.meter), state.notes, state.proved
+        gate, notes, (own, start, *_) = (
+            self._gate(problem, state.meter, state.first),
+            state.notes,
+            state.proved,
+        )
         outlook, candidate = notes.outlook, state.candidate
         gain, error, worst = (
             xp.where(outlook.gains.samples > 0, figure, np.nan)
@@ -159,6 +191,7 @@ class CPI(CertifyingAlgorithm, kw_only=True):
         )
         worst = xp.fmin(worst, notes.rare_loss)
         from_restart = not gate.from_start or problem.restarts_at_start()
+        tuner = Tuner(gate.world, state.first, gate.from_start)  # type: ignore[arg-type]
         return Review(
             first=state.first,
             candidate=candidate.policy,
@@ -174,15 +207,18 @@ class CPI(CertifyingAlgorithm, kw_only=True):
             broken=notes.broken,
             flat=notes.flat,
             setback=notes.setback,
+            rivals=notes.rivals,
+            tuned=tuner.best(state.memory.search).first if self._tunes else None,
         )
 
     def _interrupted(self, problem: MDP, state: State) -> State:
-        return self._gate(problem, state.meter).confirm(state, None)
+        return self._gate(problem, state.meter, state.first).confirm(state, None)
 
     def _prepare(self, problem: MDP, state: State) -> None:
-        gate: Any = self._gate(problem, state.meter)
-        kernel, given = gate.propose.func, gate.propose.args
-        kernel.prepare(*given, state.policy, state.memory, state.meter, f32(0), f32(0))
+        gate: Any = self._gate(problem, state.meter, state.first)
+        if not self._tunes:
+            kernel, given = gate.propose.func, gate.propose.args
+            kernel.prepare(*given, state.policy, state.memory, state.meter, f32(0), f32(0))
         prepare_gathering(gate.world, [state.policy] * 2, gate.levels, state.meter.key)
 
     @property

@@ -1,5 +1,6 @@
 """Runs any algorithm, whole under `jit` or a round at a time from the host."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 
 from cpi_jax._src.base.control import Kernel, is_host_driven, parallel_kernel, xp
 from cpi_jax._src.base.count import Count
+from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.kernels import in_turn
 from cpi_jax._src.base.purity import is_users
 from cpi_jax._src.base.pytree import Pytree, f32, i32, is_traced, parts_of, put
@@ -23,7 +25,9 @@ from cpi_jax._src.interfaces.algorithm import (
 )
 from cpi_jax._src.policies.coerce import PolicyLike, as_problem, is_plain_table
 from cpi_jax._src.policies.policy import Policy
+from cpi_jax._src.policies.tuned import Tuned
 from cpi_jax._src.world.mdp import MDP
+from cpi_jax._src.world.table import TabularMDP
 from cpi_jax._src.world.terms import Terms
 
 if TYPE_CHECKING:
@@ -150,7 +154,13 @@ class Run(Pytree):
 
 
 def run(
-    problem: MDP, algorithm: Algorithm, key: jax.Array, *, budget: Any, init: PolicyLike = None
+    problem: MDP,
+    algorithm: Algorithm,
+    key: jax.Array,
+    *,
+    budget: Any,
+    init: PolicyLike = None,
+    tune: Mapping[str, Any] | None = None,
 ) -> Run:
     """Run `algorithm` from the policy `init` until it stops, within `budget` simulator steps.
 
@@ -164,19 +174,26 @@ def run(
         budget: a number, which may be traced.
         init: a `Policy`, a function of the observation, a `[states, actions]` table, or "uniform".
             Default: uniform.
+        tune: as for `solve`.
 
     Returns:
         Arrays of fixed shape. Under `vmap`, each has the batch as its first axis.
     """
-    inputs = inputs_of(problem, algorithm, init, budget)
+    inputs = inputs_of(problem, algorithm, init, budget, tune)
     inputs.problem.close()
     return _run(inputs, key)
 
 
-def inputs_of(problem: MDP, algorithm: Algorithm, init: PolicyLike, budget: Any) -> Inputs:
+def inputs_of(
+    problem: MDP, algorithm: Algorithm, init: PolicyLike, budget: Any, tune: Any = None
+) -> Inputs:
     """Checked and frozen."""
     check_algorithm(algorithm)
     problem = as_problem(problem, init)
+    if tune is not None:
+        if isinstance(problem, TabularMDP):
+            raise InputError("tune is for a simulator or an environment. A table needs no rule.")
+        init, algorithm = Tuned.of(init, problem.space, tune), algorithm._tuning()
     first, limit = algorithm.checked_inputs(problem, init, budget)
     if not (is_traced(limit) or is_plain_table(problem)):
         algorithm = algorithm._sized_for(int(limit))

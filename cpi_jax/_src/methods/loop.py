@@ -7,6 +7,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from cpi_jax._src.base.control import Kernel, parallel_kernel
 from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.noise import split
@@ -160,6 +161,9 @@ def propose(
     likeliest = newcomer.sharpened(jnp.array(True)) if sharpens else None
     facts = sound, differs, lent.spent.rounded(), info.as_arrays(), likeliest
     return Proposal(policy, newcomer, *facts), memory, meter._replace(key=key).settle(lent)
+
+
+learning, choosing = Kernel(propose), parallel_kernel(propose)  # A learner steps on one device.
 
 
 def _vetted(problem: MDP, policy: Policy, newcomer: Policy, key: jax.Array) -> tuple[Policy, Any]:

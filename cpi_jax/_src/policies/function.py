@@ -54,8 +54,18 @@ class FunctionPolicy(InSpace):
         vars(self).update(function=function, space=space_of(num_actions, box), params=params)
 
     @property
+    def source(self) -> Any:
+        """The user's own function."""
+        return source_of(self.function)
+
+    @property
+    def values(self) -> dict[str, Any] | None:
+        """Of the function's own parameters, if they are not as it was written."""
+        return None
+
+    @property
     def sees_step(self) -> bool:
-        return self.params is None and takes_step(source_of(self.function))
+        return self.params is None and takes_step(self.source)
 
     def profile(self, view: View) -> jax.Array:
         return self.space.answer_profile(self._answer(view), view.mask)
@@ -65,9 +75,9 @@ class FunctionPolicy(InSpace):
             if not isinstance(self.function, PythonRule):
                 answers = jax.vmap(self._answer)(views)
             elif views.episode is not None:
-                answers = self.function.in_turn(views)
+                answers = self.function.in_turn(views, *self._leading)
             else:  # A new word keeps XLA from reusing a random rule's last draw.
-                answers = jax.vmap(self.function)(views._replace(episode=noise.action))
+                answers = jax.vmap(self._answer)(views._replace(episode=noise.action))
             return jax.vmap(self.space.answer_action)(answers, noise, views.mask)
 
         return draw
@@ -80,16 +90,16 @@ class FunctionPolicy(InSpace):
         if isinstance(self.function, PythonRule):
             return self
         if not isinstance(self.function, Frozen):
-            refuse_iterators(self.function)
+            refuse_iterators(self.source)
         traced = self._traced(view)
         return self._replace(function=traced) if traced else self.in_python()
 
     def in_python(self) -> "FunctionPolicy":
-        return self._replace(function=PythonRule(source_of(self.function), self.space))
+        return self._replace(function=PythonRule(self.source, self.space))
 
     def acts_as_written(self, steps: Sequence[tuple[Any, int]]) -> bool:
         """Once traced, at these observations and steps. A rule may hide that tracing failed."""
-        rule, everything = Rule(source_of(self.function)), jnp.ones(self.space.mask_size, bool)
+        rule, everything = Rule(self.source, self.values), jnp.ones(self.space.mask_size, bool)
         answers = {}
         for place, (observation, step) in enumerate(steps):
             with contextlib.suppress(Exception):  # It may need JAX's arrays, or never come here.
@@ -104,11 +114,19 @@ class FunctionPolicy(InSpace):
             for ours, theirs in zip(found, answers.values(), strict=True)
         )
 
+    @property
+    def _leading(self) -> tuple[Any, ...]:
+        """The arrays that its function takes before the observation."""
+        return () if self.params is None else (jax.tree.map(jnp.asarray, self.params),)
+
+    def _callable(self) -> Any:
+        return self.function
+
     def _traced(self, view: View) -> Code | None:
-        source = source_of(self.function)
+        source = self.source
         if view.encoded or is_model(source) or reset_of(source):
             return None
-        arguments = [view.observation]
+        arguments = [*self._leading, view.observation]
         if self.sees_step:
             second = list(inspect.signature(source).parameters.values())[1]
             if view.time is None or (second.name, second.kind) != (
@@ -121,7 +139,7 @@ class FunctionPolicy(InSpace):
             return freeze("the policy", self.function, *arguments)
         memory = Snapshot(source)
         try:
-            traced: Code | None = freeze("the policy", source, *arguments)
+            traced: Code | None = freeze("the policy", self._callable(), *arguments)
         except InputError:
             if not callable(source):
                 raise
@@ -130,7 +148,6 @@ class FunctionPolicy(InSpace):
 
     def _answer(self, view: View) -> jax.Array:
         if isinstance(self.function, PythonRule):
-            return self.function(view)
-        before = () if self.params is None else (jax.tree.map(jnp.asarray, self.params),)
+            return self.function(view, *self._leading)
         after = (time_in(view),) if self.sees_step else ()
-        return jnp.asarray(self.function(*before, view.observation, *after))
+        return jnp.asarray(self._callable()(*self._leading, view.observation, *after))

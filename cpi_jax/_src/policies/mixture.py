@@ -1,6 +1,7 @@
 """A mixture of a first policy and stacked components, at a fixed capacity."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -106,7 +107,7 @@ class Mixture(InSpace, Improvable):
 
         def all_at_once(noise: Noise, view: View) -> jax.Array:
             member = draw_member(noise)
-            each = jax.vmap(lambda one: one.sampler()(noise, view))(self.components)
+            each = self._of_each(lambda one: one.sampler()(noise, view))
             place = jnp.expand_dims(member - 1, (0, *range(2, each.ndim)))
             own = jnp.take_along_axis(each, place, 0, mode="clip")[0]
             return select(member == 0, first(noise, view, member), own)
@@ -159,8 +160,11 @@ class Mixture(InSpace, Improvable):
             size=self.size - 1,
         )
 
+    def _of_each(self, function: Callable[[Policy], jax.Array]) -> jax.Array:
+        return jax.vmap(function, axis_size=self.capacity)(self.components)
+
     def _member_profiles(self, view: View) -> jax.Array:
-        own = jax.vmap(lambda one: one.profile(view))(self.components)
+        own = self._of_each(lambda one: one.profile(view))
         return jnp.concatenate([self.first.profile(view)[None], own])
 
 

@@ -61,9 +61,9 @@ def _member(policy: Policy, layout: Layout, portable: bool) -> Member:
                 "table": np.asarray(policy.table, np.float32),
             }
         case FunctionPolicy(function=PythonRule() as function):
-            return {"kind": "rule", "rule": function.rule}
+            return {"kind": "rule", "rule": function.rule, "parameters": policy.values}
         case FunctionPolicy(params=None) if not isinstance(policy.function, Frozen):
-            return {"kind": "rule", "rule": Rule(policy.function)}
+            return {"kind": "rule", "rule": Rule(policy.source), "parameters": policy.values}
         case Scored(network=MLP() as network) if portable or network.features is None:
             return {"kind": "network", "features": network.features is not None} | policy.as_data()
     return _in_jax(policy, layout)

@@ -15,6 +15,7 @@ from cpi_jax._src.base.kernels import on_host
 from cpi_jax._src.base.purity import watching_entropy, watching_generators
 from cpi_jax._src.base.pytree import i32, take
 from cpi_jax._src.base.snapshot import Snapshot
+from cpi_jax._src.policies.parameters import Parameters
 from cpi_jax._src.runtime.layout import Layout, numbers_in
 from cpi_jax._src.runtime.rules import Rule
 from cpi_jax._src.world.faults import Fault, remember
@@ -38,7 +39,8 @@ class PythonRule(Code):
 
     on_host: ClassVar[bool] = True
 
-    def __init__(self, source: Any, space: Space) -> None:
+    def __init__(self, source: Any, space: Space, tunable: Parameters | None = None) -> None:
+        self._tunable = tunable
         self.source, self.digest, self.is_random = source, b"", False
         self.rule, self._space, self._layout = Rule(source), space, Layout((), space.slots)
         self._open = contextlib.ExitStack()
@@ -51,27 +53,29 @@ class PythonRule(Code):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PythonRule) and self._identity() == other._identity()
 
-    def __call__(self, view: View) -> jax.Array:
+    def __call__(self, view: View, point: Any = None) -> jax.Array:
         """Its answer in one view, out of turn. On an environment only a `Plan` can ask it."""
         shape = jax.ShapeDtypeStruct(self._shape, jnp.float32)
         if view.encoded is not None:
             return jnp.full(shape.shape, jnp.nan, shape.dtype)
         live = jnp.array(True) if view.live is None else view.live
-        given = view.observation, view.mask, view.time, live, view.episode
+        given = view.observation, view.mask, view.time, live, view.episode, point
         return jax.pure_callback(self._out_of_turn, shape, *given, vmap_method="broadcast_all")
 
-    def in_turn(self, views: View) -> jax.Array:
+    def in_turn(self, views: View, point: Any = None) -> jax.Array:
         """Its answer for a batch of one lane, between `open` and `close`."""
         leaves, structure = jax.tree.flatten(
-            (views.observation, views.mask, views.episode, views.live)
+            (views.observation, views.mask, views.episode, views.live, take(point, None))
         )
 
         def answer(found: np.ndarray, *arrays: np.ndarray) -> None:
             rows = [array.copy()[0] for array in arrays]
-            seen, mask, (step, seed), live = jax.tree.unflatten(structure, rows)
+            seen, mask, (step, seed), live, point = jax.tree.unflatten(structure, rows)
             found[:] = np.nan
             if live and not self._failed:
                 with self._guarded():
+                    if step == 0:
+                        self._tune(point)
                     found[0] = self._next_answer(seen, mask, int(step), int(seed))
 
         return on_host(answer, jax.ShapeDtypeStruct((1, *self._shape), jnp.float32), *leaves)
@@ -124,7 +128,10 @@ class PythonRule(Code):
         return (self._space.count,) if self._space.count else self._space.like.shape
 
     def _identity(self) -> tuple[Any, ...]:
-        return id(self.source), self._space, self.digest
+        return id(self.source), self._space, self.digest, self._tunable
+
+    def _tune(self, point: Any) -> None:
+        self.rule.tune(self._tunable and self._tunable.values(point))
 
     def _next_answer(self, seen: Any, mask: Any, step: int, seed: int) -> np.ndarray:
         if step == 0:
@@ -138,15 +145,18 @@ class PythonRule(Code):
             )
         return answer
 
-    def _out_of_turn(self, seen: Any, mask: Any, time: Any, live: Any, noise: Any) -> np.ndarray:
+    def _out_of_turn(
+        self, seen: Any, mask: Any, time: Any, live: Any, noise: Any, point: Any
+    ) -> np.ndarray:
         live, self._failed = np.asarray(live), False
         found, rows = np.zeros((live.size, *self._shape), np.float32), np.flatnonzero(live)
-        leaves, structure = jax.tree.flatten((seen, mask, time))
+        leaves, structure = jax.tree.flatten((seen, mask, time, point))
         leaves = [np.array(x).reshape(live.size, *x.shape[live.ndim :]) for x in leaves]
         with self._guarded():
             memory = Snapshot(self.source) if live.size > 1 and not self.rule.is_model else None
             for row in rows:
-                observation, allowed, step = jax.tree.unflatten(structure, take(leaves, row))
+                observation, allowed, step, own = jax.tree.unflatten(structure, take(leaves, row))
+                self._tune(own)
                 found[row] = self._as_row(self.rule(observation, step, allowed))
                 if memory and row == rows[0] and memory.restore(self.rule.memory.keeps_logs):
                     raise InputError(OUT_OF_TURN)

@@ -9,7 +9,8 @@ from typing import Any
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.reach import TRANSPARENT, is_environment, is_installed, within_reach
 from cpi_jax._src.base.snapshot import is_not_memory
-from cpi_jax._src.runtime.rules import owner_of, reset_of
+from cpi_jax._src.runtime.parameters import owner_of
+from cpi_jax._src.runtime.rules import reset_of
 from cpi_jax._src.world.host.replay import attributes_in, layers_of
 
 # An environment's attributes that tell nothing of its state.

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.base.freeze import Code, Frozen, source_of
+from cpi_jax._src.base.freeze import Code, Frozen
 from cpi_jax._src.base.pytree import is_traced, take
 from cpi_jax._src.policies.function import FunctionPolicy
 from cpi_jax._src.policies.mixture import Mixture
@@ -33,7 +33,7 @@ def vetted(policy: Policy, problem: MDP) -> Policy:
     def ask(steps: int) -> None:
         Rule(source).answerable([each.views for each in samples_of(problem) or ()], steps)
 
-    world, source = getattr(problem, "python_parts", (None,)), source_of(policy.function)
+    world, source = getattr(problem, "python_parts", (None,)), policy.source
     follows_world = reads_environment(source, world[0], ask)
     frozen: Any = policy.frozen(view)
     if isinstance(frozen.function, Frozen) and not is_traced((problem, frozen.function.tracers)):

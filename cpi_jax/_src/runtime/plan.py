@@ -58,6 +58,12 @@ class Plan:
     def _needs_inputs(self) -> bool:
         return any(member["kind"] in ("network", "jax") for member in self.members)
 
+    def begin(self, seed: int | None = None) -> None:
+        """Make its rules ready for an episode."""
+        for member in self.members:
+            if member["kind"] == "rule":
+                _tuned(member).begin(seed)
+
     def see(self, observation: Any, step: Any, mask: Any = None, memory: Any = None) -> Seen:
         if self.horizon is not None and (step is None or step not in range(self.horizon)):
             raise InputError(
@@ -136,7 +142,7 @@ class Plan:
 
     def _ask(self, member: Member, seen: Seen) -> Any:
         is_rule = member["kind"] == "rule"
-        return member["rule"](seen.observation, seen.step, seen.mask) if is_rule else None
+        return _tuned(member)(seen.observation, seen.step, seen.mask) if is_rule else None
 
     def _is_distribution(self, answer: Any) -> bool:
         return (
@@ -170,6 +176,14 @@ class Plan:
         return np.concatenate(parts, -1, dtype=np.float32)
 
 
+def _tuned(member: Member) -> Any:
+    """Its rule, with its parameters. Other plans may share that rule."""
+    rule, parameters = member["rule"], member.get("parameters")
+    if rule.parameters is not parameters:
+        rule.tune(parameters)
+    return rule
+
+
 class PlanAgent:
     """Acts through one episode after another. It counts the steps, and holds all memory.
 
@@ -193,8 +207,7 @@ class PlanAgent:
         self.step, self._memory = 0, self._blank()
         if seed is not None:
             self._rng = np.random.Generator(np.random.PCG64([seed, 1]))
-        for rule in self.plan.rules:
-            rule.begin(None if seed is None else seed + 2**31)
+        self.plan.begin(None if seed is None else seed + 2**31)
 
     def act(self, observation: Any, mask: Any = None) -> Any:
         """The action for this step. Give any mask, unless the observation has it."""

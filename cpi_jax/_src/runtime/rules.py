@@ -13,6 +13,7 @@ from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.reach import is_environment, is_installed
 from cpi_jax._src.runtime.layout import Layout, numbers_in
 from cpi_jax._src.runtime.memory import Memory
+from cpi_jax._src.runtime.parameters import owner_of, parameters_of, with_parameters
 
 Episodes = Sequence[Sequence[tuple[Any, Any]]]  # An observation and a mask at each step.
 
@@ -41,11 +42,12 @@ class Rule:
         is_repeatable: it draws from no generator that we cannot seed.
     """
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, parameters: Mapping[str, Any] | None = None) -> None:
         self.source, self.reset, self.is_repeatable = source, reset_of(source), True
         self.is_model, self.takes_step = is_model(source), takes_step(source)
         is_foreign = self.is_model and is_installed(type(source).__module__)
         self.memory = Memory(None if is_foreign else source, self.reset is not None)
+        self.tune(parameters)
         self._model_state: Any = None
         self._is_starting = True
         self._seen: list[Any] | None = None  # The first episode of a borrowing.
@@ -63,10 +65,14 @@ class Rule:
         if self.is_model:
             return self._predicted(observation, mask)
         if not self.takes_step:
-            return self.source(observation)
+            return self._tuned(observation)
         if step is None:
             raise InputError("The rule has a parameter `step`. Give step=, from 0.")
-        return self.source(observation, step=int(step))
+        return self._tuned(observation, step=int(step))
+
+    def tune(self, parameters: Mapping[str, Any] | None) -> None:
+        """From now on it acts with these values, or with None as it was written."""
+        self.parameters, self._tuned = parameters, with_parameters(self.source, parameters)
 
     @contextlib.contextmanager
     def borrowed(self, *, for_probing: bool = False) -> Iterator[None]:
@@ -87,6 +93,10 @@ class Rule:
         self.memory.begin(seed)
         if self.reset:
             self.reset()
+        if self.parameters:  # A new copy, whose own `reset` may read them.
+            self.tune(self.parameters)
+            if reset := reset_of(self._tuned):
+                reset()
 
     def answers(self, episodes: Episodes) -> list[list[list[float]]]:
         """At each step of each, while it is borrowed."""
@@ -155,27 +165,20 @@ class Rule:
 def is_model(rule: Any) -> bool:
     if not hasattr(rule, "predict"):
         return False
-    return not callable(rule) or "deterministic" in _parameters(rule.predict)
-
-
-def owner_of(rule: Any) -> Any:
-    """The rule, or the object whose method it is."""
-    inner = rule.func if isinstance(rule, functools.partial) else rule
-    return getattr(inner, "__self__", inner)
+    return not callable(rule) or "deterministic" in parameters_of(rule.predict)
 
 
 def takes_step(rule: Any) -> bool:
     bound = isinstance(rule, functools.partial) and "step" in rule.keywords
-    return not bound and "step" in list(_parameters(rule))[1:]
+    return not bound and "step" in list(parameters_of(rule))[1:]
 
 
 def reset_of(rule: Any) -> Callable[[], Any] | None:
     """That of the rule, or of the object whose method it is."""
     owner = owner_of(rule)
     reset = None if is_environment(owner) else getattr(owner, "reset", None)
-    return (
-        reset if callable(reset) and not any(map(_is_needed, _parameters(reset).values())) else None
-    )
+    is_plain = callable(reset) and not any(map(_is_needed, parameters_of(reset).values()))
+    return reset if is_plain else None
 
 
 def _as_numbers(answer: Any) -> list[float]:
@@ -185,21 +188,14 @@ def _as_numbers(answer: Any) -> list[float]:
         raise InputError(f"A policy must return numbers as its action, not {answer!r}.") from None
 
 
-def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
-    try:
-        return inspect.signature(function).parameters
-    except (TypeError, ValueError):
-        return {}
-
-
 def _check_signature(rule: Any) -> None:
-    others = list(_parameters(rule).values())[1:]
+    others = list(parameters_of(rule).values())[1:]
     if needed := [each.name for each in others if _is_needed(each) and each.name != "step"]:
         raise InputError(
             f"A rule is given one observation, and the step if it has a parameter `step`, but this "
             f"one also needs {needed[0]!r}. Put what it needs into the observation."
         )
-    default = _parameters(rule)["step"].default if takes_step(rule) else None
+    default = parameters_of(rule)["step"].default if takes_step(rule) else None
     if isinstance(default, int | float) and default > 0:
         raise InputError(
             f"A parameter named `step` is told the steps so far, but this one's default is "
@@ -213,7 +209,7 @@ def _is_needed(parameter: inspect.Parameter) -> bool:
 
 
 def _checked_options(model: Any) -> set[str]:
-    options = set(_parameters(model.predict))
+    options = set(parameters_of(model.predict))
     if "deterministic" not in options:
         raise InputError(
             f"{type(model).__name__}.predict is not like Stable-Baselines3's. Give a function from "

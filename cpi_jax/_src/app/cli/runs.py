@@ -60,6 +60,9 @@ def solve(
     ] = None,
     seed: Seed = 0,
     init: Init = None,
+    tune: Annotated[
+        list[str] | None, option("Search a parameter of the --init rule.", "NAME=LOW:HIGH")
+    ] = None,
     gain_from: GainFrom = None,
     start_margin: Annotated[
         float | None, option("Also certify a loss below this from the start states.", "M")
@@ -133,6 +136,7 @@ def solve(
                 seed=seed,
                 budget=steps,
                 init=first,
+                tune=policies.named_bounds(tune) if tune else None,
                 checkpoint=checkpoint,
                 progress=None if method == "exact" else progress,
             )

@@ -22,6 +22,8 @@ def written(contents: Contents) -> bytes:
         _table(graph, constants["TABLES"], constants["HORIZON"], actions)
     elif any(member.get("features") for member in constants["MEMBERS"]):
         raise InputError("ONNX cannot hold your own features. A .py file takes them as features=.")
+    elif any(member.get("parameters") for member in constants["MEMBERS"]):
+        raise InputError("ONNX cannot hold your tuned rule. Use its `parameters`, or a .py file.")
     else:
         _Mixture(graph, contents.plan).write()
     return graph.file(facts)

@@ -15,8 +15,9 @@ import numpy as np
 
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.runtime.layout import Layout
+from cpi_jax._src.runtime.parameters import owner_of
 from cpi_jax._src.runtime.plan import Plan, PlanAgent
-from cpi_jax._src.runtime.rules import Rule, owner_of
+from cpi_jax._src.runtime.rules import Rule
 
 _rng = np.random.default_rng()
 _latest: list[Any] = []  # The last rule and features that were given, and the plan with them.
@@ -98,7 +99,7 @@ def _plan(rule: Any, features: Any) -> Plan:
         if member["kind"] == "rule":
             if rule is None:
                 raise InputError("This policy still uses your own rule at times. Give it as rule=.")
-            member["rule"] = Rule(rule)
+            member["rule"] = Rule(rule, member["parameters"])
             if RULE is not None:
                 member["rule"].check(RULE, layout)
     return Plan(layout, members, HORIZON, features)

@@ -1,8 +1,10 @@
 """POLICY, as it is written on the command line and in a sweep's spec."""
 
+import ast
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -46,6 +48,23 @@ def named_policy(
         f"The policy {name!r} is not `uniform`, `usual`, a run's folder, a .npy or .csv table, "
         "or FILE.py:FUNCTION."
     )
+
+
+def named_bounds(items: Sequence[str]) -> dict[str, Any]:
+    """`tune`, from NAME=LOW:HIGH. An end is a number, or an array's numbers between commas."""
+    bounds = {}
+    for item in items:
+        name, _, text = item.partition("=")
+        try:
+            low, high = (np.squeeze(ast.literal_eval(f"[{end}]")) for end in text.split(":"))
+        except (ValueError, SyntaxError):
+            raise InputError(
+                f"tune takes NAME=LOW:HIGH, as in level=10:40, not {item!r}."
+            ) from None
+        if name.strip() in bounds:
+            raise InputError(f"Give the bounds of {name} only once.")
+        bounds[name.strip()] = low, high
+    return bounds
 
 
 def check_code(code: Sequence[str] | None, *policies: str | None) -> None:

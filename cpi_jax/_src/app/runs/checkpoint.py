@@ -20,7 +20,14 @@ from cpi_jax._src.app.formats.archives import read_archive
 from cpi_jax._src.app.formats.files import make_folder, write_atomically
 from cpi_jax._src.app.runs import migration
 from cpi_jax._src.app.runs.compiled import Compiler
-from cpi_jax._src.app.runs.identity import digest_of, hash_of_code, same_digest, settings_of, tracer
+from cpi_jax._src.app.runs.identity import (
+    digest_of,
+    hash_of_code,
+    same_digest,
+    settings_of,
+    tracer,
+    tuning_of,
+)
 from cpi_jax._src.base.control import driven_by
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.pytree import is_key, without_key_type
@@ -174,7 +181,9 @@ class Checkpoint:
 def _identity(inputs: Inputs, seed: int) -> dict[str, Any]:
     problem, algorithm, first, budget, stored = inputs
     return {
-        "settings": {"seed": int(seed), "budget": int(budget)} | settings_of(problem, algorithm),
+        "settings": {"seed": int(seed), "budget": int(budget)}
+        | settings_of(problem, algorithm)
+        | tuning_of(first),
         "digest": digest_of(problem, first),
         "stamp": hash_of_code(problem, first, stored),
         "traced_by": tracer(),

@@ -15,6 +15,7 @@ from cpi_jax._src.base.version import RELEASE
 from cpi_jax._src.policies.coerce import as_table
 from cpi_jax._src.policies.function import UniformPolicy
 from cpi_jax._src.policies.policy import Policy
+from cpi_jax._src.policies.tuned import Tuned
 from cpi_jax._src.world.host.environment import Environment
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.table import TabularMDP
@@ -34,6 +35,11 @@ def settings_of(problem: MDP, algorithm: Any) -> dict[str, Any]:
         | stated_terms(problem)
         | ({"time_limit": True} if problem.time_limit else {})
     )
+
+
+def tuning_of(first: Policy) -> dict[str, Any]:
+    """The settings of a first policy whose parameters are searched."""
+    return {"tune": plain(first.parameters.bounds())} if isinstance(first, Tuned) else {}
 
 
 def stated_terms(problem: MDP) -> dict[str, Any]:

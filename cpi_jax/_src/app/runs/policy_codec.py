@@ -18,13 +18,16 @@ from cpi_jax._src.policies.function import FunctionPolicy, UniformPolicy
 from cpi_jax._src.policies.items import Items
 from cpi_jax._src.policies.mixture import Mixture
 from cpi_jax._src.policies.networks import MLP, Network
+from cpi_jax._src.policies.parameters import Parameter, Parameters
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.policies.schedule import Schedule
 from cpi_jax._src.policies.scored import Actor, Greedy, Scored
 from cpi_jax._src.policies.table import TablePolicy
+from cpi_jax._src.policies.tuned import Tuned
 from cpi_jax._src.runtime.layout import Layout
 from cpi_jax._src.world.spaces.product import space_for, space_of
 from cpi_jax._src.world.spaces.space import Space
+from cpi_jax._src.world.table import tupled
 
 Node = dict[str, Any]
 
@@ -61,6 +64,11 @@ class Encoder:
                 return {"kind": "schedule", "actions": self._array(policy.actions), **actions}
             case UniformPolicy():
                 return {"kind": "uniform", **actions}
+            case Tuned():
+                function, point = self._code("policy", policy.source), self._array(policy.point)
+                parameters = [each._asdict() for each in policy.parameters.each]
+                facts = {"function": function, "parameters": parameters, "point": point}
+                return {"kind": "tuned", **facts, **actions}
             case FunctionPolicy():
                 function, params = self._code("policy", policy.function), self._tree(policy.params)
                 return {"kind": "function", "function": function, "params": params, **actions}
@@ -168,6 +176,11 @@ class Decoder:
             case "function":
                 function, params = self._given[node["function"]], self._tree(node["params"])
                 return FunctionPolicy(function, space, params)
+            case "tuned":
+                fields = (map(tupled, map(x.get, Parameter._fields)) for x in node["parameters"])
+                parameters = Parameters(tuple(map(Parameter._make, fields)))
+                function, point = self._given[node["function"]], self._arrays[node["point"]]
+                return Tuned(function, space, parameters, point)
             case "mlp":
                 features = node["features"] and self._given[node["features"]]
                 network = MLP(tuple(node["hidden"]), features=features)

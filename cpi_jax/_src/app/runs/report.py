@@ -10,11 +10,12 @@ import numpy as np
 
 from cpi_jax._src.app.runs.advice import NO_SIGNAL, advise, lacks_signal
 from cpi_jax._src.app.runs.evaluate import exactly, figures_of, sampled
-from cpi_jax._src.app.runs.identity import settings_of
+from cpi_jax._src.app.runs.identity import settings_of, tuning_of
 from cpi_jax._src.app.runs.result import (
     Certificate,
     Evaluation,
     Result,
+    Tuning,
     Update,
     counted_steps_of,
     evidence_of,
@@ -28,6 +29,7 @@ from cpi_jax._src.base.pytree import is_traced, take
 from cpi_jax._src.gate.world import World
 from cpi_jax._src.interfaces.algorithm import REPORT_SHARE, REPORT_STEPS, Claims, Stop
 from cpi_jax._src.methods.driver import Inputs, Run
+from cpi_jax._src.policies.mixture import Mixture
 from cpi_jax._src.policies.python_rule import PythonRule
 from cpi_jax._src.world.host.environment import Environment
 from cpi_jax._src.world.mdp import MDP
@@ -83,7 +85,9 @@ def result_of(inputs: Inputs, run: Run, returns: Returns | None, seed: int, budg
     return dataclasses.replace(
         result,
         **vars(dataclasses.replace(report, warnings=notes)),
-        settings={"seed": int(seed), "budget": budget} | settings_of(problem, algorithm),
+        settings={"seed": int(seed), "budget": budget}
+        | settings_of(problem, algorithm)
+        | tuning_of(inputs.first),
         advice=advice,
         certificate=certificate and with_assumptions(certificate, problem, [inputs.first]),
         history=result.history if unchanged else _ending_with(result.history, report),
@@ -108,6 +112,7 @@ def unevaluated(run: Run, returns: Returns | None = None) -> Result:
         certificate=certificate_of(terms, claims, updates) if claims and certified else None,
         history=tuple(_update(run, index, returns) for index in range(int(run.updates))),
         settings={"budget": int(run.state.meter.limit), "discount": float(terms.discount)},
+        tuning=_tuning(run) if review and review.tuned else None,
         _curve=curve_of(terms, run),
     )
 
@@ -169,6 +174,16 @@ def with_assumptions(certificate: Certificate, problem: MDP, policies: Any) -> C
         LIFTED.format(limit): bool(limit) and not (problem.horizon or math.inf) <= limit,
     }
     return dataclasses.replace(certificate, assumptions=tuple(x for x in assumed if assumed[x]))
+
+
+def _tuning(run: Run) -> Tuning:
+    review, policy = run._review, run.state.policy
+    assert review is not None
+    assert isinstance(policy, Mixture)
+    returned = "first" if _keeps_first_policy(run) else "network" if policy.size else "rule"
+    rule: Any = policy.first if returned == "rule" else review.tuned
+    written = rule.parameters.written()
+    return Tuning(written, rule.values or written, returned, *map(_finite, review.rivals))
 
 
 def _keeps_first_policy(run: Run) -> bool:

@@ -13,7 +13,7 @@ from cpi_jax._src.methods.driver import Curve
 from cpi_jax._src.policies.plans import plan_of
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.runtime.layout import Layout
-from cpi_jax._src.runtime.plan import PlanAgent
+from cpi_jax._src.runtime.plan import Member, PlanAgent
 from cpi_jax._src.runtime.rules import Rule
 from cpi_jax._src.runtime.tables import TableAgent
 from cpi_jax._src.stats.bounded import Evidence
@@ -106,6 +106,24 @@ class Update:
     over: str = "previous"
     gain_from: str = "restart"
     floor: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """What came of `tune`.
+
+    Attributes:
+        before, after: the rule's parameters as it was written, and the best that were found.
+        returned: what the result's policy is: the tuned "rule", a "network" that went on from it,
+            or the "first" policy. The certificate is about that alone.
+        rule_gain, network_gain: estimates from the last selection, or None if there was none.
+    """
+
+    before: dict[str, Any]
+    after: dict[str, Any]
+    returned: str
+    rule_gain: float | None
+    network_gain: float | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -215,6 +233,8 @@ class Result(Evaluation):
             within the budget.
         certificate: None for a method that certifies nothing.
         advice: if `cpi` kept the first policy, why, and what to try.
+        tuning: with `tune`, the parameters `before` and `after`, which policy was `returned`, and
+            estimates of the `rule_gain` and the `network_gain`.
         settings: the seed, budget, discount and the method's options.
         error_bound, converged: from the exact method.
         distance_to_optimal: on a table, the exact J_D(π*) − J_D(π).
@@ -231,6 +251,7 @@ class Result(Evaluation):
     history: tuple[Update, ...] = dataclasses.field(repr=False)
     settings: dict[str, Any] = dataclasses.field(repr=False)
     advice: str | None = None
+    tuning: Tuning | None = None
     error_bound: float | None = None
     converged: bool | None = None
     distance_to_optimal: float | None = None
@@ -241,6 +262,13 @@ class Result(Evaluation):
     _curve: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
     _rule_record: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
     _rules: dict[int, Rule] = dataclasses.field(default_factory=dict, repr=False)
+
+    @property
+    def parameters(self) -> dict[str, Any] | None:
+        """With `tune`, the tuned values; or the rule's own, if nothing was proved better."""
+        if self.tuning is None:
+            return None
+        return self.tuning.before if self.tuning.returned == "first" else self.tuning.after
 
     def agent(self, *, seed: int | None = None) -> PlanAgent | TableAgent:
         """The policy, ready for a loop of your own. It counts steps, and holds all memory.
@@ -258,13 +286,14 @@ class Result(Evaluation):
         plan = plan_of(self.policy, self.policy._layout or Layout((), self.policy.space.slots))
         for member in plan.members:
             if "rule" in member:
-                member["rule"] = self._deployed(member["rule"], plan.layout)
+                member["rule"] = self._deployed(member, plan.layout)
         return PlanAgent(plan, seed).deploy()
 
-    def _deployed(self, tested: Rule, layout: Layout) -> Rule:
+    def _deployed(self, member: Member, layout: Layout) -> Rule:
         """The same for every agent, so that none begins with what another left in it."""
+        tested = member["rule"]
         if id(tested.source) not in self._rules:
-            rule = Rule(tested.source)
+            rule = Rule(tested.source, member["parameters"])
             rule.memory.is_used = tested.memory.is_used
             rule.memory.keeps_logs = tested.memory.keeps_logs
             if self._rule_record and not self._rules:
@@ -302,6 +331,7 @@ class Result(Evaluation):
             omit=("policy", "occupancy", "candidate", "_curve", "_rule_record", "_rules")
         )
         certificate = self.certificate and self.certificate._to_dict()
+        fields |= {"parameters": plain(self.parameters)} if self.tuning else {}
         return fields | {"certificate": certificate, "has_candidate": self.candidate is not None}
 
     def __str__(self) -> str:

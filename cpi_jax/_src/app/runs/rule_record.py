@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from cpi_jax._src.base.freeze import source_of
 from cpi_jax._src.policies.function import FunctionPolicy
 from cpi_jax._src.policies.plans import members_of
 from cpi_jax._src.policies.policy import Policy
@@ -18,20 +17,21 @@ from cpi_jax._src.world.mdp import MDP
 MOST_NUMBERS = 20_000
 
 
-def rule_in(policy: Policy | None) -> Any:
+def rule_in(policy: Policy | None) -> FunctionPolicy | None:
     """The user's function without `params` that the policy still uses, if there is one."""
     members = (member for _, member in members_of(policy)) if policy else ()
-    rules = (x.function for x in members if isinstance(x, FunctionPolicy) and x.params is None)
+    rules = (x for x in members if isinstance(x, FunctionPolicy) and x.params is None)
     return next(rules, None)
 
 
-def record_of(function: Any, problem: MDP) -> dict[str, Any]:
+def record_of(policy: FunctionPolicy, problem: MDP) -> dict[str, Any]:
     """For `Rule.check`. It has no answers if the rule cannot be asked again from plain numbers."""
-    rule = function.rule if isinstance(function, PythonRule) else Rule(source_of(function))
+    code, fresh = policy.function, Rule(policy.source, policy.values)
+    rule = code.rule if isinstance(code, PythonRule) else fresh
     facts = {"remembers": rule.memory.is_used, "keeps_logs": rule.memory.keeps_logs}
     if not rule.memory.follows_world:
         with contextlib.suppress(Exception):
-            return _with_answers(facts, Rule(rule.source), problem)
+            return _with_answers(facts, fresh, problem)
     return facts | {"observations": [], "dtypes": [], "answers": []}
 
 

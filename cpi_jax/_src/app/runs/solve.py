@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ from cpi_jax._src.app.runs.report import curve_of, keeping_steps_to_report, resu
 from cpi_jax._src.app.runs.result import Result
 from cpi_jax._src.app.runs.rule_record import record_of, rule_in
 from cpi_jax._src.base.control import driven_by
-from cpi_jax._src.base.errors import warn_of_no_effect
+from cpi_jax._src.base.errors import InputError, warn_of_no_effect
 from cpi_jax._src.base.noise import key_of
 from cpi_jax._src.base.pytree import put
 from cpi_jax._src.engine.meter import splitting
@@ -41,6 +41,7 @@ def solve(
     seed: int = 0,
     budget: float | None = None,
     init: PolicyLike = None,
+    tune: Mapping[str, Any] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     progress: Callable[[int, int, int], None] | None = None,
     callback: Callable[[dict[str, float]], None] | None = None,
@@ -56,6 +57,8 @@ def solve(
             it is 1e6.
         init: the first policy: a `Policy`, a function of the observation, or a states × actions
             table. Default: uniform.
+        tune: bounds for parameters of the rule `init`, as in `{"level": (10, 40)}`. They are tuned
+            first, and then a network goes on from that rule if the budget allows.
         checkpoint: a file in which to keep the run's state. The same call then resumes from it.
             On a CPU and a JAX simulator or table, it ends as an undisturbed one would.
         progress: called after every round with the steps spent, the budget and the updates made.
@@ -69,6 +72,8 @@ def solve(
     algorithm = CPI() if algorithm is None else algorithm
     key_of(seed)  # A bad seed is refused before any work.
     if isinstance(algorithm, Exact):
+        if tune is not None:
+            raise InputError("tune is for the method cpi, not exact.")
         given = {"budget": budget, "seed": seed or None, "checkpoint": checkpoint}
         for name, value in (given | {"progress": progress, "callback": callback}).items():
             if value is not None:
@@ -77,7 +82,7 @@ def solve(
     check_algorithm(algorithm)
     problem = as_problem(problem)
     budget = algorithm.default_budget(problem) if budget is None else budget
-    inputs = driver.inputs_of(problem, algorithm, init, budget)
+    inputs = driver.inputs_of(problem, algorithm, init, budget, tune)
     kept = Checkpoint(checkpoint, inputs, seed) if checkpoint else None
     with problem.in_use():
         result = _solved(inputs, seed, kept, progress, callback)

@@ -18,7 +18,7 @@ from cpi_jax._src.app.formats.files import make_folder, write_atomically
 from cpi_jax._src.app.formats.state_tables import write_policy, write_schedule
 from cpi_jax._src.app.runs.policy_codec import Decoder, Encoder, MissingCode
 from cpi_jax._src.app.runs.report import results_in
-from cpi_jax._src.app.runs.result import Certificate, Result, Update
+from cpi_jax._src.app.runs.result import Certificate, Result, Tuning, Update
 from cpi_jax._src.app.runs.rule_record import rule_in
 from cpi_jax._src.base.errors import InputError, warn_of_no_effect
 from cpi_jax._src.methods.driver import Run
@@ -146,7 +146,7 @@ def _load(directory: str | os.PathLike[str], code: Mapping[str, Any] | None) -> 
         raise InputError(f"The run in {directory} is damaged: {error!r}") from error
     rule = rule_in(result.policy) or rule_in(result.candidate)
     if rule and result._rule_record:
-        Rule(rule).check(result._rule_record, policy._layout)  # type: ignore[union-attr, arg-type]
+        Rule(rule.source, rule.values).check(result._rule_record, policy._layout)  # type: ignore[union-attr, arg-type]
     return result
 
 
@@ -208,6 +208,9 @@ def _result(saved: dict[str, Any], policy: Any) -> Result:
     certificate = certificate and rebuilt(Certificate, certificate)
     history = [rebuilt(Update, entry) for entry in saved["history"]]
     fields = saved | {"policy": policy, "certificate": certificate, "history": history}
+    if tuning := saved.get("tuning"):
+        values = {when: _as_arrays(tuning[when]) for when in ("before", "after")}
+        fields["tuning"] = Tuning(**tuning | values)
     if "policy" in saved:
         fields["probabilities"] = np.array(saved["policy"], np.float64)
         fields["values"] = np.array(saved["values"], np.float64)
@@ -219,3 +222,7 @@ def _result(saved: dict[str, Any], policy: Any) -> Result:
         low, high = saved[name]
         fields[name] = [-math.inf if low is None else low, math.inf if high is None else high]
     return rebuilt(Result, fields)
+
+
+def _as_arrays(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: np.array(x) if isinstance(x, list) else x for name, x in values.items()}

@@ -8,10 +8,19 @@ import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from cpi_jax._src.stats.floored import Floored
 
 if TYPE_CHECKING:
-    from cpi_jax._src.app.runs.result import Certificate, Comparison, Evaluation, Interval, Result
+    from cpi_jax._src.app.runs.result import (
+        Certificate,
+        Comparison,
+        Evaluation,
+        Interval,
+        Result,
+        Tuning,
+    )
 
 REASONS = {
     "converged": "within the tolerance",
@@ -21,6 +30,11 @@ REASONS = {
     "failed": "sampling met a fault, so nothing holds",
     "running": "it has not ended",
     "interrupted": "this is the last policy that is proved",
+}
+RETURNED = {
+    "rule": "The policy is your rule, with the tuned values.",
+    "network": "The policy has a network. Nothing is proved of the tuned values alone.",
+    "first": "The tuned values are not proved.",
 }
 UNRESOLVED = "The discount is so near 1 that float64 may keep few digits of these values."
 SOURCES = {"start": "the start distribution", "restart": "the restart distribution"}
@@ -45,6 +59,8 @@ def describe_result(result: Result) -> str:
                 "\nThe first policy acts at random. To improve on your own, give it as init."
             )
     parts = [headline, describe_evaluation(result)]
+    if result.tuning is not None:
+        parts.append(_describe_tuning(result.tuning, gain_noun(result)))
     if result.certificate is not None:
         parts.append(_filled("\n".join([*_shares_proved(result), str(result.certificate)])))
     if result.advice is not None:
@@ -154,6 +170,16 @@ def rounded(bound: float, *, down: bool, digits: int = 4) -> str:
         return f"{bound}"
     context = decimal.Context(digits, decimal.ROUND_FLOOR if down else decimal.ROUND_CEILING)
     return f"{float(context.create_decimal(repr(bound))):.{digits}g}"
+
+
+def _describe_tuning(tuning: Tuning, gain: str) -> str:
+    rows = [["", "as written", "tuned"]]
+    for name, values in tuning.after.items():
+        rows.append([name, *(str(np.asarray(x).tolist()) for x in (tuning.before[name], values))])
+    rivals = {"the tuned rule": tuning.rule_gain, "a network": tuning.network_gain}
+    found = " and ".join(f"{x:.4g} for {name}" for name, x in rivals.items() if x is not None)
+    text = f"In selection, the {gain} was about {found}. " * bool(found) + RETURNED[tuning.returned]
+    return "\n".join([*aligned(rows), _filled(text)])
 
 
 def _what_happened(result: Result) -> str:

@@ -93,6 +93,7 @@ def _of_result(
     for name in CERTIFIED:
         row[name] = result.certificate and getattr(result.certificate, name)
     row["evidence"] = result.certificate.evidence if result.certificate else result.evidence
+    row |= {"parameters": json.dumps(plain(result.parameters))} if result.tuning else {}
     row["warnings"] = " ".join(result.warnings) or None
 
     curve: dict[str, Any] = {}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cpi_jax._src.app.names.models import Model, named_model, with_starts
-from cpi_jax._src.app.names.policies import named_policy
+from cpi_jax._src.app.names.policies import named_bounds, named_policy
 from cpi_jax._src.app.runs.identity import Digest, digest_of, same_digest
 from cpi_jax._src.app.runs.migration import with_defaults
 from cpi_jax._src.app.runs.report import keeping_steps_to_report
@@ -13,6 +13,7 @@ from cpi_jax._src.app.sweeps.spec import TERMS, RunSpec, Task
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.methods.driver import Inputs, inputs_of
 from cpi_jax._src.policies.coerce import as_policy, as_problem
+from cpi_jax._src.policies.function import FunctionPolicy
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.table import TabularMDP
@@ -46,8 +47,10 @@ class Sources:
 
     def _build_inputs(self, task: Task, algorithm: Any, budget: int) -> Inputs:
         problem, first = self.problem(task)
-        inputs = with_defaults(inputs_of(problem, algorithm, first, budget), self._defaults)
-        return keeping_steps_to_report(inputs)
+        tune = named_bounds(task.tune.split()) if task.tune else None
+        init = first.source if tune and isinstance(first, FunctionPolicy) else first
+        inputs = inputs_of(problem, algorithm, init, budget, tune)
+        return keeping_steps_to_report(with_defaults(inputs, self._defaults))
 
     def digest(self, task: Task) -> Digest:
         self.problem(task)

@@ -27,7 +27,7 @@ MAX_RUNS = 1_000_000
 TERMS = "horizon", "average", "warm_up", "window", "floored", "memory"
 KEYS = (
     *("model", "model_seeds", "discount", "restart", "start", "init", "budget", "seeds", "methods"),
-    *TERMS,
+    *(*TERMS, "tune"),
 )
 
 
@@ -47,6 +47,7 @@ class Task:
     window: int | None = None
     floored: bool | None = None
     memory: int | None = None
+    tune: str | None = None
 
     def __str__(self) -> str:
         return ", ".join(f"{name} {value}" for name, value in _given(vars(self)).items())
@@ -163,6 +164,7 @@ def _grid(keys: dict[str, Any], objects: dict[Any, Any], room: int) -> Iterator[
         axis("window", functools.partial(check_count, "window")),
         axis("floored", functools.partial(_switch, "floored")),
         axis("memory", lambda value: check_count("memory", value, 0) or None),
+        axis("tune", _bounds),
     ]
     budgets = axis("budget", lambda value: check_count("budget", value, 1, LARGEST))
     methods, seeds = list(_methods(keys["methods"])), _seeds("seeds", keys.get("seeds", 1))
@@ -213,6 +215,13 @@ def _switch(key: str, value: Any) -> bool | None:
     if not isinstance(value, bool):
         raise InputError(f"{key} must be true or false, not {value!r}.")
     return value or None
+
+
+def _bounds(value: Any) -> str | None:
+    """Empty text tunes nothing, so that a sweep can compare runs with and without."""
+    if not isinstance(value, str):
+        raise InputError(f'tune must be text, such as "level=10:40 cap=0:9", not {value!r}.')
+    return " ".join(value.split()) or None
 
 
 def _restart(value: Any) -> str | float:

@@ -100,8 +100,7 @@ class Copies:
 
     def _reset(self, plan: Plan, lane: Any, seed: int, wide: bool) -> None:
         observation, info = self.recipe.reset(self.envs[lane], seed, wide)
-        for rule in plan.rules:
-            rule.begin()
+        plan.begin()
         self._observations[lane], self._time[lane], self._memory[lane] = observation, 0, 0
         self._inputs[lane] = plan.layout.inputs(observation)
         self._see_mask(lane, info)

@@ -75,7 +75,7 @@ class Runner:
             if broken := [each for each in episodes if each and each.broken]:
                 return broken[:1], steps
             whole = episodes[: [*(bool(x and x.is_whole) for x in episodes), False].index(False)]
-            if not stage.recipe.independent:
+            if length and not stage.recipe.independent:
                 if recorded < len(whole) and all(rule.is_repeatable for rule in plan.rules):
                     most = min(length, max(steps // REPLAYED_SHARE, WITNESSED_STEPS))
                     steps += replay(stage.player, plan, whole[recorded], most)

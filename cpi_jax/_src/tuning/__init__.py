@@ -1,0 +1,1 @@
+"""Searching a rule's own parameters."""
