@@ -108,7 +108,7 @@ def select_best(
         alpha = f32(xp.where(partial, now.alpha / 2, now.alpha))
         likeliest = xp.where(partial, now.likeliest, turn == LIKELIEST)
         fresh = Candidate(proposal.mixed(alpha, likeliest), alpha, xp.array(True), xp.array(True))
-        if has_rule:
+        if proposal.tuned is not None:
             fresh = select(turn == TUNED, fresh._replace(policy=proposal.tuned), fresh)
         candidate = select(turn == HELD, held, fresh)
         meter, found = run([candidate.policy] * len(claims), now.going, now.meter)

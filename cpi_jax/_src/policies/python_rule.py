@@ -131,7 +131,7 @@ class PythonRule(Code):
         return id(self.source), self._space, self.digest, self._tunable
 
     def _tune(self, point: Any) -> None:
-        self.rule.tune(self._tunable and self._tunable.values(point))
+        self.rule.tune(self._tunable.values(point) if self._tunable else None)
 
     def _next_answer(self, seen: Any, mask: Any, step: int, seed: int) -> np.ndarray:
         if step == 0:

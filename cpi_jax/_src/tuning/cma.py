@@ -75,7 +75,7 @@ class Strategy(NamedTuple):
 
 def _weights(population: int) -> np.ndarray:
     weights = math.log((population + 1) / 2) - np.log(np.arange(1, population // 2 + 1))
-    return np.float32(weights / weights.sum())
+    return (weights / weights.sum()).astype(np.float32)
 
 
 def _followed(path: Any, move: Any, rate: float, mass: float) -> Any:
