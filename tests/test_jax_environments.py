@@ -72,8 +72,9 @@ def test_jumanjis_joint_masks_agents_and_limits(name, options, actions, limit):
     problem = cpi_jax.from_jumanji(name, **options)
     assert (problem.num_actions, problem.time_limit) == (actions, limit)
     found = cpi_jax.evaluate(problem, "uniform", rollouts=200)
-    # An invalid move would end a cleaner's episode at once.
-    assert found.cut_share == (name == "Cleaner-v0")
+    assert found.cut_share == 0
+    if name == "Cleaner-v0":  # An invalid move would end an episode at once.
+        assert found.evaluation_steps == 200 * 9
 
 
 def recipe(name):

@@ -532,7 +532,8 @@ def test_under_a_time_limit_a_policy_does_not_see_the_step_and_replays_are_count
             counts["open"] -= 1
 
     problem = from_gymnasium(Counted, reward_range=(0, 1.01))
-    counts["steps"], result = 0, cpi_jax.solve(problem, budget=4e4)
+    counts["steps"] = 0
+    result = cpi_jax.solve(problem, budget=4e4)
     agent = result.agent()
     assert [agent.act([step % 10]) for step in range(30)] == [1] * 30
     assert counts["open"] == 0

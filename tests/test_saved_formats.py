@@ -220,6 +220,8 @@ def test_an_unfinished_run_keeps_its_policy_steps_delta_and_learner(name, folder
             names = {
                 n: n.replace(a, b, 1) for n in old for a, b in places.items() if n.startswith(a)
             }
+        if name == "environment":  # Its copies were never saved, only tickets for them.
+            names = {was: now for was, now in names.items() if ".walkers." not in was}
         assert len(names) > 5
         for was, now in names.items():
             np.testing.assert_array_equal(old[was], new[now], was)

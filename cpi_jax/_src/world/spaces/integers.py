@@ -123,8 +123,11 @@ class Integers(Space):
         return self._padded(mask) & padded(self.counts)[0]
 
     def _padded(self, values: jax.Array) -> jax.Array:
-        exists, places, _ = padded(self.counts)
-        return values.reshape(exists.shape) if exists.all() else jnp.asarray(values)[places]
+        """By slices, since the gradient of a gather is a scatter, which a CPU is slow at."""
+        if len(set(self.counts)) == 1:
+            return values.reshape(len(self.counts), -1)
+        lists = jnp.split(values, np.cumsum(self.counts)[:-1])
+        return jnp.stack([jnp.pad(each, (0, max(self.counts) - len(each))) for each in lists])
 
     def _unpadded(self, lists: jax.Array) -> jax.Array:
         return lists.ravel()[np.flatnonzero(padded(self.counts)[0])]
