@@ -65,11 +65,11 @@ TASKS = {
 
 def one_run(name, seed):
     make, budget, measure = TASKS[name]
-    (problem, rule), began = make(), time.perf_counter()
+    (problem, rule), began = make(), time.process_time()
     result = cpi_jax.solve(problem, init=rule, budget=budget, seed=seed)
     facts = {
         "bound": result.certificate.gain_at_least,
-        "seconds": round(time.perf_counter() - began),
+        "seconds": round(time.process_time() - began),
     }
     return dict(zip(("first", "returned", "reference"), measure(result, rule), strict=True)) | facts
 

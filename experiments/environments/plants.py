@@ -1,6 +1,7 @@
 """target-gym's PID controllers, as they ship: python -m experiments.environments.plants [NAME ...]
 
-Each is evaluated on its plant, beside the ten returns that target-gym 0.6.1 records for it.
+Each is evaluated on its plant, beside the ten returns that target-gym 0.6.1 records for it, and a
+plain loop over its own steps, with those ten keys and with 100 others.
 """
 
 import functools
@@ -9,6 +10,7 @@ import sys
 from importlib import resources
 from pathlib import Path
 
+import jax
 import numpy as np
 from target_gym.registry import REGISTRY
 
@@ -31,13 +33,34 @@ def recorded(name):
     ]
 
 
+def plain_returns(name, seeds):
+    spec = REGISTRY[name]
+    env, settings, pid = spec.make_env(), spec.make_test_params(), spec.make_pid()
+    reset, step, totals = jax.jit(env.reset_env), jax.jit(env.step_env), np.zeros(len(seeds))
+    settings = jax.device_put(settings)
+    for place, key in enumerate(map(jax.random.PRNGKey, seeds)):
+        observation, state = reset(key, settings)
+        pid.reset()
+        for _ in range(int(settings.max_steps_in_episode)):
+            action = np.atleast_1d(np.float32(pid(np.asarray(observation))))
+            observation, state, reward, over, _ = step(key, state, action, settings)
+            totals[place] += float(reward)
+            if over:
+                break
+    return totals
+
+
 def compared(name):
-    found = cpi_jax.evaluate(*plant(name), rollouts=100)
-    returns = np.array(recorded(name)["pid_returns"])
+    found, others = (
+        cpi_jax.evaluate(*plant(name), rollouts=100),
+        plain_returns(name, range(10, 110)),
+    )
     return {
         "ours": found.start_return,
-        "recorded": returns.mean(),
-        "error": returns.std(ddof=1) / 10**0.5,
+        "plain": others.mean(),
+        "error": others.std(ddof=1) * (2 / 100) ** 0.5,
+        "recorded": np.mean(recorded(name)["pid_returns"]),
+        "plain_on_its_keys": plain_returns(name, range(10)).mean(),
     }
 
 

@@ -16,6 +16,7 @@ import or_gymnasium  # noqa: F401
 
 import cpi_jax
 from cpi_jax._src.runtime.layout import numbers_in
+from cpi_jax._src.world.host import runner
 from experiments.recipe.tasks import record
 
 RESULTS = Path(__file__).resolve().parent / "registered.csv"
@@ -39,7 +40,7 @@ def plain_return(env, rule, seed):
     return total
 
 
-def compared(name):
+def compared(name, as_object=False):
     env = Logged(gymnasium.make(name))
     env.action_space.seed(0)
     choices = [env.action_space.sample() for _ in range(7)]
@@ -58,11 +59,18 @@ def compared(name):
         returns = np.array([plain_return(env, rule, seed) for seed in range(300)])
         agrees = abs(exact - returns.mean()) <= 4 * returns.std() / 300**0.5 + 0.01
         return exact, returns.mean(), "agrees, as a table" if agrees else "DIFFERS"
-    problem = cpi_jax.from_gymnasium(lambda: Logged(gymnasium.make(name)), reward_range=(-1e9, 1e9))
+    source = env if as_object else lambda: Logged(gymnasium.make(name))
+    try:
+        problem = cpi_jax.from_gymnasium(source, reward_range=(-1e9, 1e9))
+    except cpi_jax.InputError as error:
+        if "give that object" not in str(error):
+            raise
+        return compared(name, as_object=True)  # It draws its instance when it is made.
     Logged.seeds = set()
     ours = cpi_jax.evaluate(problem, rule, rollouts=3 if problem.bounded else 50).start_return
     theirs = np.mean([plain_return(env, rule, seed) for seed in sorted(Logged.seeds)])
-    return ours, theirs, "agrees" if np.isclose(ours, theirs, 1e-5, 1e-6) else "DIFFERS"
+    agrees = "agrees, as an object" if as_object else "agrees"
+    return ours, theirs, agrees if np.isclose(ours, theirs, 1e-5, 1e-6) else "DIFFERS"
 
 
 def outcome(name):
@@ -78,6 +86,7 @@ def outcome(name):
 
 
 if __name__ == "__main__":
+    runner.WORTH_WORKERS = np.inf  # Only this process notes its seeds.
     for name, spec in gymnasium.registry.items():
         source = f"{spec.entry_point} {getattr(spec.entry_point, '__name__', '')}"
         if any(family in source for family in FAMILIES) and all(x in name for x in sys.argv[1:]):
