@@ -156,7 +156,7 @@ def test_every_listed_built_in_model_loads(cli):
         if isinstance(problem, TabularMDP):
             assert np.isfinite(cli(f"evaluate {name} --policy uniform --json")["start_return"])
         else:
-            assert problem.space.size > 1
+            assert problem.space.mask_size + problem.space.quantities > 1
 
 
 @pytest.mark.parametrize(

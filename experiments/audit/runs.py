@@ -115,8 +115,8 @@ KINDS = {
     "from-restarts": Kind(lambda *x: scripted(*x) | {"gain_from": "restart"}, 1e6),
     "guarded-table": Kind(lambda *_: {"chooser": Careless()}, 1e6, Disguise(), **GUARDED),
     "guarded": Kind(lambda *_: {"chooser": Lottery()}, 1e6, **GUARDED),
-    "host": Kind(scripted_on_host, 2e5, hosted(seeded=True)),
-    "host-unseeded": Kind(scripted_on_host, 2e5, hosted(seeded=False)),
+    "host": Kind(scripted_on_host, 5e4, hosted(seeded=True)),
+    "host-unseeded": Kind(scripted_on_host, 5e4, hosted(seeded=False)),
     "continuous": Kind(gaussian, 2e5, CONTINUOUS),
 }
 

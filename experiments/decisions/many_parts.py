@@ -24,9 +24,9 @@ def seconds(parts):
     """Of a second run, which compiles nothing."""
     problem = shops(parts)
     cpi_jax.solve(problem, budget=BUDGET)
-    began = time.perf_counter()
+    began = time.process_time()
     result = cpi_jax.solve(problem, budget=BUDGET, seed=1)
-    took = time.perf_counter() - began
+    took = time.process_time() - began
     print(f"{parts} parts: {took:.1f} s, saving {result.start_gain:.1f}")
     return took
 
