@@ -50,3 +50,9 @@ def models():
     if "CPI_JAX_MODELS" not in os.environ:
         pytest.skip("CPI_JAX_MODELS does not name a folder of model files")
     return Path(os.environ["CPI_JAX_MODELS"])
+
+
+@pytest.fixture(autouse=True)
+def _without_workers(monkeypatch):
+    """Otherwise the machine's load would decide in which process an environment is stepped."""
+    monkeypatch.setattr("cpi_jax._src.world.host.runner.WORTH_WORKERS", float("inf"))

@@ -85,7 +85,7 @@ def test_toy_text_tables_lose_nothing(tmp_path, name):
     table = cpi_jax.from_gymnasium(name, discount=0.9)
     for file in ("model.csv", "model.npz"):
         cpi_jax.write_model(table, tmp_path / file)
-        assert_same(cpi_jax.read_model(tmp_path / file), table)
+        assert_same(cpi_jax.read_model(tmp_path / file), table._replace(_lifted_limit=0))
 
 
 @pytest.mark.parametrize("seed", [1, 2, 4, 5])

@@ -110,6 +110,8 @@ def describe_certificate(certificate: Certificate) -> str:
         lines[-1] += " Nothing is proved of later steps."
     elif certificate.whole_episodes:
         lines.append("This is about whole episodes, as the simulator ends them.")
+        if certificate.horizon:
+            lines[-1] += f" Nothing is proved beyond its limit of {certificate.horizon:,} steps."
     elif steps := certificate.horizon or certificate.counted_steps:
         lines.append(f"This is about the first {steps:,} steps of an episode.")
     of_restarts = certificate.first_order_gain_at_most is not None
