@@ -12,6 +12,7 @@ import pytest
 
 import cpi_jax
 from cpi_jax import InputError
+from cpi_jax._src.base.snapshot import Snapshot
 
 SAFE = [0, 3, 3, 3, 0, 0, 0, 0, 3, 1, 0, 0, 0, 2, 1, 0]  # On FrozenLake.
 
@@ -103,6 +104,13 @@ def test_a_rule_that_hides_its_failure_to_be_traced_runs_in_python():
     by_text = dict(zip(map(str, range(16)), SAFE, strict=True))
     found = cpi_jax.evaluate(lake, lambda state: by_text.get(str(state), 0))
     assert found.start_return == cpi_jax.evaluate(lake, np.eye(4)[SAFE]).start_return > 0.7
+
+
+def test_the_state_of_an_installed_package_is_not_a_rules_memory(monkeypatch):
+    monkeypatch.setattr(pytest, "calls", [], raising=False)
+    snapshot = Snapshot(lambda observation: pytest.calls)
+    pytest.calls.append(1)
+    assert not snapshot.restore()
 
 
 def test_a_rule_that_takes_from_an_iterator_is_refused():

@@ -27,12 +27,14 @@ TRANSPARENT = (
 
 
 def within_reach(
-    root: Any, is_closed: Callable[[Any], bool] = lambda thing: False
+    root: Any, is_closed: Callable[[Any], bool] = lambda thing: False, *, own_code: bool = False
 ) -> Iterator[tuple[Any, frozenset[str]]]:
     """Through closures, defaults, attributes and the globals that code names, nearest first.
 
-    With each thing come the names that the nearest code uses.
+    With each thing come the names that the nearest code uses. With `own_code`, the globals and
+    classes of every installed package are left out, and otherwise only those of `LIBRARIES`.
     """
+    is_foreign = is_installed if own_code else is_library
     queue, seen = collections.deque([(root, frozenset[str]())]), set[int]()
     while queue and len(seen) < MOST_SEARCHED:
         thing, names = queue.popleft()
@@ -41,15 +43,15 @@ def within_reach(
         seen.add(id(thing))
         parts: list[Any]
         if inspect.isfunction(thing):
-            names = frozenset(() if is_library(thing.__module__) else names_in(thing.__code__))
+            names = frozenset(() if is_foreign(thing.__module__) else names_in(thing.__code__))
             own = thing.__closure__, thing.__defaults__, thing.__kwdefaults__, vars(thing)
             used = names and names_in(thing.__code__, "LOAD_GLOBAL", "LOAD_NAME")
             parts = [*own, *map(thing.__globals__.get, sorted(used))]
         elif inspect.ismodule(thing):
-            used = frozenset() if is_library(thing.__name__) else names & vars(thing).keys()
+            used = frozenset() if is_foreign(thing.__name__) else names & vars(thing).keys()
             parts = [*map(vars(thing).get, sorted(used))]
         elif inspect.isclass(thing):
-            parts = [] if is_library(thing.__module__) else [*vars(thing).values(), *thing.__mro__]
+            parts = [] if is_foreign(thing.__module__) else [*vars(thing).values(), *thing.__mro__]
         elif inspect.isframe(thing) or isinstance(thing, GENERATORS):
             parts = []
         else:

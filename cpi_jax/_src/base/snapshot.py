@@ -16,6 +16,7 @@ from cpi_jax._src.base.reach import (
     TRANSPARENT,
     attributes_of,
     is_environment,
+    is_installed,
     is_library,
     names_in,
     within_reach,
@@ -33,7 +34,8 @@ class Snapshot:
         self._contents: list[tuple[Any, Any]] = []
         self._namespaces: set[int] = set()
         spared = set(map(id, sparing))
-        for thing, names in within_reach(rule, lambda x: id(x) in spared or is_not_memory(x)):
+        reach = within_reach(rule, lambda x: id(x) in spared or is_not_memory(x), own_code=True)
+        for thing, names in reach:
             holder, names = _variables_of(thing, names)
             self._attributes += [(holder, name, _read(holder, name)) for name in names]
             self._namespaces.add(id(attributes_of(thing)))
@@ -104,9 +106,9 @@ def _variables_of(thing: Any, names: frozenset[str]) -> tuple[Any, Any]:
         holder.__dict__ = thing.__globals__
         return holder, names & names_in(thing.__code__, "STORE_GLOBAL")
     if inspect.ismodule(thing):
-        return thing, () if is_library(thing.__name__) else names & vars(thing).keys()
+        return thing, () if is_installed(thing.__name__) else names & vars(thing).keys()
     if inspect.isclass(thing):
-        return thing, () if is_library(thing.__module__) else vars(thing).keys() - {"__dict__"}
+        return thing, () if is_installed(thing.__module__) else vars(thing).keys() - {"__dict__"}
     if isinstance(thing, types.CellType):
         return thing, ["cell_contents"]
     members = (each for kind in type(thing).__mro__ for each in vars(kind).values())

@@ -35,7 +35,7 @@ def shared_with(rule: Any, world: Sequence[Any]) -> list[Any]:
         found.update({id(thing): thing} if is_shared else {})
         return is_shared or is_not_memory(thing)
 
-    collections.deque(within_reach(rule, is_closed), 0)
+    collections.deque(within_reach(rule, is_closed, own_code=True), 0)
     if id(owner_of(rule)) in theirs and reset_of(rule):
         raise InputError(RESETS_WORLD)
     return list(found.values())
