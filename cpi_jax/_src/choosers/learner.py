@@ -92,7 +92,7 @@ def default_learner(problem: MDP, budget: Count) -> Learner:
     scarcity = 1e7 / budget.rounded()
     rate = xp.clip(0.003 * scarcity**0.3, 0.001, 0.01)
     epochs = xp.clip(xp.round(4 * scarcity**0.6), 1, 4)  # Plentiful steps are not worth reusing.
-    ppo = PPO(trace_decay=0.8, early_entropy=0.2, length=32)
+    ppo = PPO(trace_decay=0.8, early_entropy=0.2, length=32, archive=not problem.on_host)
     ppo = ppo._replace(
         **ON_HOST if problem.on_host else {"learning_rate": rate, "epochs": i32(epochs)}
     )

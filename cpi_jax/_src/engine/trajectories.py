@@ -9,8 +9,8 @@ import numpy as np
 
 from cpi_jax._src.base.freeze import calls_host
 from cpi_jax._src.base.kernels import as_one_kernel
-from cpi_jax._src.base.noise import LENGTH, Noise, happens
-from cpi_jax._src.base.pytree import Scalar, f32, i32, select
+from cpi_jax._src.base.noise import ARCHIVE, LENGTH, Noise, happens
+from cpi_jax._src.base.pytree import Scalar, f32, i32, select, take
 from cpi_jax._src.engine import hosted
 from cpi_jax._src.engine.meter import Meter
 from cpi_jax._src.engine.stepping import advance
@@ -44,6 +44,20 @@ class Walkers(NamedTuple):
         # First episodes are short by different amounts, or a batch would see only a few steps.
         time = np.arange(lanes) * GOLDEN % 1 * end
         return Walkers(state, jnp.ones(lanes, bool), i32(time.astype(np.int32)))
+
+
+class Restarts(NamedTuple):
+    """States and their steps, which take the place of μ in that `share` of a learner's restarts."""
+
+    state: State
+    time: jax.Array
+    share: jax.Array
+
+    def instead(self, noise: Noise, state: State, time: Any) -> tuple[State, Any]:
+        """For a batch of draws from μ."""
+        own = take(self[:2], i32(noise.word(ARCHIVE + 1) % len(self.time)))
+        used = happens(noise.word(ARCHIVE), self.share)
+        return select(used, (own[0], None if time is None else own[1]), (state, time))
 
 
 class Trajectories(NamedTuple):
@@ -85,12 +99,14 @@ def sample_trajectories(
     lanes: Any,
     length: int,
     in_turn: bool = False,
+    found: Restarts | None = None,
 ) -> tuple[Trajectories, jax.Array, Walkers, Meter]:
     """`length` steps of the first `lanes` walkers, or of as many as the meter can pay for.
 
     A walker restarts from μ when its episode ends, and otherwise with probability 1 − γ, so that
     in the long run its states follow d_{π,μ}. Also returns how many lanes are valid.
-    With `in_turn`, its one lane is for a rule in Python, and counts its steps.
+    With `in_turn`, its one lane is for a rule in Python, and counts its steps. Restarts that were
+    `found` are mixed into μ.
     """
     key, meter = meter.split()
     index = jnp.arange(len(walkers.restarting))
@@ -113,7 +129,9 @@ def sample_trajectories(
 
     def step(walkers: Walkers, drawn: tuple[Noise, State, jax.Array]) -> tuple[Walkers, Any]:
         noise, restart, cut = drawn
-        state, time = select(walkers.restarting, restart, walkers.state), walkers.time
+        begun = restart, walkers.time
+        begun = begun if found is None else found.instead(noise, *begun)
+        state, time = select(walkers.restarting, begun, (walkers.state, walkers.time))
         successor, taken = advance(problem, act, state, noise, time, live, in_turn)
         last = taken.ended | cut
         if time is not None and end is not None:
@@ -129,7 +147,7 @@ def sample_trajectories(
     taken = Trajectories(
         state, action, reward, successor, ended, last, clock if problem.season else None
     )
-    faults = i32(0) if raised is None else _first_faults(jnp.where(index < lanes, raised, 0))
+    faults = i32(0) if raised is None else first_faults(jnp.where(index < lanes, raised, 0))
     walkers = select(index < lanes, moved, walkers)
     return taken, lanes, walkers, meter.charged(lanes * length, faults)
 
@@ -143,6 +161,6 @@ def _from_host(problem: MDP, steps: Any) -> Trajectories:
     )
 
 
-def _first_faults(raised: jax.Array) -> jax.Array:
+def first_faults(raised: jax.Array) -> jax.Array:
     """Of `[time, lanes]` flags, each lane's earliest. Later ones may only follow from those."""
     return union(jnp.take_along_axis(raised, (raised != 0).argmax(0)[None], axis=0)[0])

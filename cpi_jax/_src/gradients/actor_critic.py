@@ -12,7 +12,8 @@ from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.pytree import Scalar, f32, flatten, i32, static, take
 from cpi_jax._src.engine.meter import Meter
-from cpi_jax._src.engine.trajectories import Trajectories, Walkers, sample_trajectories
+from cpi_jax._src.engine.trajectories import Restarts, Trajectories, Walkers, sample_trajectories
+from cpi_jax._src.gradients.archive import explored
 from cpi_jax._src.gradients.batches import Batch, exact_batch, sampled_batch
 from cpi_jax._src.gradients.cloning import cloned, typical_views
 from cpi_jax._src.gradients.training import Critic, adam, descend
@@ -41,6 +42,7 @@ class Sampling(NamedTuple):
     critic: Critic
     moments: Any
     walkers: Walkers
+    restarts: Restarts | None
 
 
 class GradientState(NamedTuple):
@@ -76,6 +78,8 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
             For quantities, their variance, in units of the rule's own size.
         lanes, length: a batch is `length` steps of each of `lanes` walkers, or of fewer if
             the budget would not pay for 128 batches.
+        archive: where rewards are rare, first explore from an archive of visited states, for at
+            most a tenth of the budget, and then restart in it too. The default `CPI` does so.
         exact: use a table's exact advantages and occupancy, for `iterations` steps (default 2,000).
     """
 
@@ -85,6 +89,7 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
     exploration: Scalar = 0.1
     lanes: int = static(default=64)
     length: int = static(default=64)
+    archive: bool = static(default=False)
     exact: bool = static(default=False)
     iterations: int | None = None
     max_updates: int = static(default=100)
@@ -100,6 +105,10 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
         self._check_count("lanes", CRITIC_BATCHES, 2**16)
         self._check_count("length", 1, 2**14)
         self._check_count("iterations")
+        if not isinstance(self.archive, bool):
+            raise InputError(f"archive must be True or False, not {self.archive!r}.")
+        if self.archive and self.exact:
+            raise InputError("An archive is for sampled gradients. Exact ones see every state.")
         if self.iterations is not None and not self.exact:
             raise InputError(
                 "iterations is for exact gradients. A sampled run ends with its budget."
@@ -128,6 +137,8 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
     def preflight(self, problem: MDP, policy: Policy, budget: Count) -> None:
         if self.exact:
             problem.require_discounting("The exact mode")
+        if self.archive and problem.on_host:
+            raise InputError("An archive holds states, and an environment's cannot be copied.")
 
     def _sized_for(self, steps: int) -> Self:
         """Lanes that a small budget leaves idle would cost as much time as the others."""
@@ -148,21 +159,22 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
         return fits and self.network is None
 
     def first_state(self, problem: MDP, policy: Policy, meter: Meter) -> GradientState:
-        problem, profiles = problem.for_learning(), None
+        problem, profiles, restarts = problem.for_learning(), None, None
+        if self.archive and not problem._dense:
+            restarts, meter = explored(problem, meter)
         if self.exact:
             views = require_table(problem, "The exact mode").every_view()
         elif self._looks_up(problem):
             views = problem.restart_views(meter.key, 1)  # A table of logits needs no scaling.
         else:
-            views, profiles, meter = typical_views(problem, policy, meter)
+            views, profiles, meter = typical_views(problem, policy, meter, restarts)
         actor, meter = self._first_actor(problem, policy, views, profiles, meter)
         learner, warm_up = None, i32(0)
         if not self.exact:
             key, meter = meter.split()
             critic = Critic.beside(actor.network, key, seen_in(views))
-            learner = Sampling(
-                critic, adam().init(critic.params), Walkers.of(problem, self._width or self.lanes)
-            )
+            walkers = Walkers.of(problem, self._width or self.lanes)
+            learner = Sampling(critic, adam().init(critic.params), walkers, restarts)
             if not isinstance(policy, UniformPolicy) and not isinstance(actor.network, Lookup):
                 affordable = WARM_UP_SHARE * meter.left / (self._lanes(meter) * self.length)
                 warm_up = i32(jnp.minimum(affordable, WARM_UP_BATCHES))
@@ -230,9 +242,10 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
         if state.learner is None:
             batch, value = exact_batch(require_table(problem, "The exact mode"), state.actor)
             return batch, state._replace(estimated_return=value)
-        critic, moments, walkers = state.learner
+        critic, moments, walkers, restarts = state.learner
+        size = self._lanes(state.meter), self.length
         taken, lanes, walkers, meter = sample_trajectories(
-            problem, state.policy, walkers, state.meter, self._lanes(state.meter), self.length
+            problem, state.policy, walkers, state.meter, *size, found=restarts
         )
         targets = critic.targets(problem, taken, self.trace_decay)
         advantages = targets - critic.values(problem, taken.state, taken.time)
@@ -243,11 +256,11 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
         rate = (usual if self.critic_rate is None else self.critic_rate) * jnp.sqrt(annealing)
         data = *flatten((taken.state, taken.time, targets)), batch.weight > 0
         # Lanes are independent, so a strided minibatch needs no shuffling.
-        size = len(batch.weight) // CRITIC_BATCHES
-        parts = take(data, jnp.arange(size * CRITIC_BATCHES).reshape(size, CRITIC_BATCHES).T)
+        rows = len(batch.weight) // CRITIC_BATCHES
+        parts = take(data, jnp.arange(rows * CRITIC_BATCHES).reshape(rows, CRITIC_BATCHES).T)
         loss = functools.partial(critic.loss, problem)
         params, moments = descend(adam(), loss, critic.params, moments, parts, rate)
-        learner = Sampling(critic._replace(params=params), moments, walkers)
+        learner = Sampling(critic._replace(params=params), moments, walkers, restarts)
         value = self._estimated_return(problem, state, taken, lanes)
         return batch, state._replace(meter=meter, learner=learner, estimated_return=value)
 

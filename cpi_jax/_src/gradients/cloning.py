@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cpi_jax._src.base.noise import hashed, split
+from cpi_jax._src.base.noise import Noise, hashed, split
 from cpi_jax._src.base.pytree import Scalar, flatten, i32, select, take
 from cpi_jax._src.engine.meter import Meter
 from cpi_jax._src.engine.stepping import rules_in_turn
-from cpi_jax._src.engine.trajectories import Trajectories, Walkers, sample_trajectories
+from cpi_jax._src.engine.trajectories import Restarts, Trajectories, Walkers, sample_trajectories
 from cpi_jax._src.gradients.training import fit
 from cpi_jax._src.policies.networks import Params
 from cpi_jax._src.policies.policy import Policy, checked_rows
@@ -22,11 +22,13 @@ HOST_WALKERS, HOST_LENGTH = 32, 512  # A small budget must still see the ends of
 STATES, STEPS, BATCH, RATE = 8192, 1000, 256, 0.01
 
 
-def typical_views(problem: MDP, policy: Policy, meter: Meter) -> tuple[View, jax.Array, Meter]:
+def typical_views(
+    problem: MDP, policy: Policy, meter: Meter, found: Restarts | None = None
+) -> tuple[View, jax.Array, Meter]:
     """Some views, and the policy's profile in each.
 
-    Half are from where it goes, and half from μ, which may be wider. Code on the host is seen only
-    in its own episodes, since it may remember, or have no state that could be chosen.
+    Half are from where it goes, and half from μ and the restarts that were `found`. Code on the
+    host is seen only in its own episodes, since it may remember, or have no state to choose.
     """
     in_episodes = problem.on_host or bool(rules_in_turn(problem, policy))
     width, length = (HOST_WALKERS, HOST_LENGTH) if problem.on_host else (WALKERS, LENGTH)
@@ -41,11 +43,10 @@ def typical_views(problem: MDP, policy: Policy, meter: Meter) -> tuple[View, jax
     if in_episodes:
         return problem.views(*visited), jax.vmap(problem.space.profile_of)(actions), meter
     walked = (jnp.arange(STATES) % 2 == 0) & (lanes > 0)
-    drawn = [
-        problem.restart_states(restart_key, STATES),
-        problem.restart_times(restart_key, STATES),
-    ]
-    views = problem.views(*select(walked, visited, drawn))
+    drawn = problem.restart_states(restart_key, STATES), problem.restart_times(restart_key, STATES)
+    if found is not None:
+        drawn = found.instead(Noise.of(restart_key, jnp.arange(STATES)), *drawn)
+    views = problem.views(*select(walked, tuple(visited), drawn))
     return views, checked_rows(policy, views), meter
 
 

@@ -17,6 +17,7 @@ from cpi_jax._src.world.precision import check_precision
 from cpi_jax._src.world.spaces.space import Space
 
 PROBE_EPISODES, SAMPLED_EPISODES, PROBE_STEPS = 256, 64, 32
+FEW_REWARDS = 4  # With no more values than this, they may say too little to lead a learner.
 
 
 def describe(array: Any) -> str:
@@ -77,11 +78,11 @@ def flat_mask(mask: Any) -> jax.Array:
     return jnp.concatenate([jnp.ravel(jnp.asarray(part)) for part in parts])
 
 
-def check_values(problem: MDP, reward_range: tuple[Scalar, Scalar] | None) -> None:
-    """Look for NaN, empty masks and rewards out of range on a short random walk."""
+def checked_rewards(problem: MDP, reward_range: tuple[Scalar, Scalar] | None) -> list[float]:
+    """Of a short random walk, where any NaN, empty mask or stray reward is an error."""
     found = jax.jit(lambda: _probe(problem)[:-1])()
     if is_traced((found, reward_range)):
-        return
+        return []
     live, broken, stuck, action, reward = (np.asarray(array) for array in found)
     if (live & broken).any():
         source = "`restart` or `start`" if broken[0].any() else "`step`"
@@ -98,15 +99,14 @@ def check_values(problem: MDP, reward_range: tuple[Scalar, Scalar] | None) -> No
         if (live & bad).any():
             raise InputError(f"`step` gave {what} {noun}, for action {action[live & bad][0]}.")
     check_precision(problem, _probe)
-    if reward_range is None:
-        return
-    low, high = widened(*reward_range)
+    low, high = (-np.inf, np.inf) if reward_range is None else widened(*reward_range)
     least, most = reward[live].min(), reward[live].max()
     if least < low or most > high:
         raise InputError(
             f"`step` gave {noun}s from {least:.7g} to {most:.7g}, outside reward_range="
             f"{reward_range}. Widen the range so that it holds every possible {noun}."
         )
+    return reward[live].tolist()
 
 
 def samples_of(problem: MDP) -> list[Sample] | None:

@@ -111,12 +111,13 @@ class MDP(Pytree, abc.ABC, kw_only=True):
     if TYPE_CHECKING:
         memory: int
         _itemised: bool
+        _dense: bool
 
         @property
         def num_actions(self) -> Any: ...
 
     else:
-        memory, _itemised = 0, False
+        memory, _itemised, _dense = 0, False, False
 
     @property
     def space(self) -> Space:

@@ -10,7 +10,7 @@ from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.freeze import Frozen, shapes_of
 from cpi_jax._src.base.noise import RESTART, WORLD, Noise
 from cpi_jax._src.base.pytree import f32, static
-from cpi_jax._src.world.checks import check_values, flat_mask, frozen_functions
+from cpi_jax._src.world.checks import FEW_REWARDS, checked_rewards, flat_mask, frozen_functions
 from cpi_jax._src.world.mdp import State, View
 from cpi_jax._src.world.simulator import Simulator
 
@@ -59,7 +59,8 @@ class Problem(Simulator, kw_only=True):
         super().__post_init__()
         if not self.space.mask_size and self.action_mask is not None:
             raise InputError("action_mask is for num_actions. Clip a continuous action in `step`.")
-        check_values(self.frozen().with_memory(0), self.reward_range)
+        rewards = checked_rewards(self.frozen().with_memory(0), self.reward_range)
+        vars(self)["_dense"] = len(set(rewards)) > FEW_REWARDS
 
     @property
     def has_masks(self) -> bool:

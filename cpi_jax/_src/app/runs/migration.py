@@ -50,9 +50,11 @@ def with_defaults(inputs: Inputs, defaults: Mapping[str, Any]) -> Inputs:
     problem, algorithm = inputs.problem, inputs.algorithm
     if "start_share" in defaults:
         problem = problem.with_restart(defaults["start_share"])
-    if "networks" in defaults:  # They saw the step under a time limit, and knew no rows or lists.
+    if (
+        "networks" in defaults
+    ):  # They saw the step under a time limit, and knew no rows, lists or archive.
         problem, algorithm = problem._replace(time_limit=None), algorithm._sized_for(2**62)
-        problem = problem if isinstance(problem, TabularMDP) else problem._replace(_itemised=False)
+        problem = problem._replace(_itemised=False, _dense=True)
         problem = problem._replace(rounded=not problem.space.count) if problem.on_host else problem
         if problem.space != inputs.first.space:
             inputs = inputs._replace(first=inputs.first._replace(space=problem.space))
