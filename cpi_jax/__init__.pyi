@@ -11,8 +11,10 @@ from ._src.app.formats.models import read_model as read_model
 from ._src.app.formats.models import write_model as write_model
 from ._src.app.formats.state_tables import read_policy as read_policy
 from ._src.app.formats.state_tables import read_weights as read_weights
+from ._src.app.pages.page import report as report
 from ._src.app.plots.plot import plot as plot
 from ._src.app.runs.certify import certify as certify
+from ._src.app.runs.episodes import episode as episode
 from ._src.app.runs.evaluate import evaluate as evaluate
 from ._src.app.runs.exact import Exact as Exact
 from ._src.app.runs.result import Certificate as Certificate

@@ -33,9 +33,9 @@ def recorded(name):
     ]
 
 
-def plain_returns(name, seeds):
+def plain_returns(name, seeds, agent=None):
     spec = REGISTRY[name]
-    env, settings, pid = spec.make_env(), spec.make_test_params(), spec.make_pid()
+    env, settings, pid = spec.make_env(), spec.make_test_params(), agent or spec.make_pid()
     reset, step, totals = jax.jit(env.reset_env), jax.jit(env.step_env), np.zeros(len(seeds))
     settings = jax.device_put(settings)
     for place, key in enumerate(map(jax.random.PRNGKey, seeds)):

@@ -18,7 +18,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.purity import watching_entropy, watching_generators
-from cpi_jax._src.base.pytree import Pytree, is_traced, parts_of, without_key_type
+from cpi_jax._src.base.pytree import Pytree, is_key, is_traced, parts_of, without_key_type
 
 # Part of the key of JAX's tracing caches, so that a new value reaches under a user's own `jit`.
 _edition: Any = jax.make_user_context(0)
@@ -144,6 +144,12 @@ def thawed(node: Any) -> Any:
 
 def frozen_in(tree: Any) -> list[Code]:
     return [part for part in parts_of(tree) if isinstance(part, Code)]
+
+
+def constants_in(tree: Any) -> list[Any]:
+    """The arrays that its traced functions close over, but for keys and tracers."""
+    found = (x for code in frozen_in(tree) if isinstance(code, Frozen) for x in code.constants)
+    return [each for each in found if not (is_traced(each) or is_key(each))]
 
 
 def calls_host(tree: Any) -> bool:

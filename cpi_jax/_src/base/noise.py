@@ -25,7 +25,12 @@ THREEFRY = "threefry2x32"
 MAX_TIME = 2**24 - 1  # The counter's top byte holds the slot.
 
 ACTION, COIN, WORLD, RESTART, START_SHARE, LENGTH, COMPONENT = 0, 1, 2, 4, 6, 7, 8
-MORE_ACTION, RULE, ARCHIVE = 250, 251, 252  # Nested mixtures take the slots from COMPONENT on.
+CASE, MORE_ACTION, RULE, ARCHIVE = (
+    249,
+    250,
+    251,
+    252,
+)  # Nested mixtures take the slots from COMPONENT on.
 
 
 class Noise(NamedTuple):

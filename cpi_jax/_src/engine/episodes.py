@@ -55,6 +55,7 @@ class Episodes(NamedTuple):
     `total`, the part that was seen, plus `tail` times the return from `state`.
 
     On an environment, an episode of unknown length may not have been paid for. It is not `whole`.
+    `metrics` has one more axis, and is summed as `total` is.
     """
 
     state: State
@@ -63,6 +64,7 @@ class Episodes(NamedTuple):
     upper: jax.Array
     total: jax.Array
     tail: jax.Array
+    metrics: jax.Array | None
     whole: Any = True
 
 
@@ -72,6 +74,7 @@ class _Lanes(NamedTuple):
     live: jax.Array
     total: jax.Array
     bulk: jax.Array | None  # Without a range: the sum of the running total's sizes.
+    metrics: jax.Array | None
     # [1, lanes]
     running: jax.Array
     seed: Seed
@@ -89,6 +92,7 @@ class _Ends(NamedTuple):
     live: jax.Array
     total: jax.Array
     bulk: jax.Array | None
+    metrics: jax.Array | None
     # [samples, 1]
     time: jax.Array
     weight: jax.Array
@@ -133,6 +137,8 @@ def roll_out(
     episodes, inside = _bracket(problem, ends)
     faults = i32(jnp.isnan(ends.total).any()) * Fault.ACTION.value
     faults |= i32(~(inside | undiscounted)) * Fault.RETURN.value
+    if ends.metrics is not None:
+        faults |= i32(~jnp.isfinite(ends.metrics).all()) * Fault.METRIC.value
     if ends.faults is not None:
         faults |= union(ends.faults[:, 0])
     return episodes._replace(whole=whole), meter.charged(ends.steps.sum(), faults)
@@ -146,9 +152,9 @@ def _played(
     found, faults = hosted.play(problem, policy, starts.state, lengths, *limits)
     total, time, live = found.total[:, None], found.time[:, None], found.live[:, None]
     bulk, weight = None if problem.bounded else abs(total), f32(problem.discount) ** time
-    return _Ends(
-        None, live, total, bulk, time, weight, found.steps, faults[None, None], None
-    ), found.whole
+    metrics = found.metrics[:, None] if problem.metrics else None
+    rest = time, weight, found.steps, faults[None, None], None
+    return _Ends(None, live, total, bulk, metrics, *rest), found.whole
 
 
 def _stepped(
@@ -166,7 +172,7 @@ def _stepped(
     branches, policy = problem.num_actions if each_action else 1, for_sampling(problem, policy)
     sampler = policy.sampler()
     simple, checked = needs_only_gathers(problem, policy), not isinstance(problem, TabularMDP)
-    rules = [] if each_action else rules_in_turn(problem, policy)
+    rules, measures = [] if each_action else rules_in_turn(problem, policy), len(problem.metrics)
 
     def begin(index: jax.Array) -> _Lanes:
         noise = Noise.of(key, index)
@@ -178,6 +184,7 @@ def _stepped(
             live=live,
             total=jnp.zeros(live.shape, jnp.float32),
             bulk=None if problem.bounded else jnp.zeros(live.shape, jnp.float32),
+            metrics=jnp.zeros((*live.shape, measures), jnp.float32) if measures else None,
             running=live.any(0, keepdims=True) & (horizon > 0),
             seed=take(noise.seed, None),
             time=zeros,
@@ -205,16 +212,9 @@ def _stepped(
     def finish(lanes: _Lanes) -> _Ends:
         merged = _merged(lanes)[None] if merge else None
         faults = lanes.faults if checked else None
+        sums = lanes.total, lanes.bulk, lanes.metrics
         ends = _Ends(
-            lanes.state,
-            lanes.live,
-            lanes.total,
-            lanes.bulk,
-            lanes.time,
-            lanes.weight,
-            lanes.steps,
-            faults,
-            merged,
+            lanes.state, lanes.live, *sums, lanes.time, lanes.weight, lanes.steps, faults, merged
         )
         return jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, 1), ends)
 
@@ -247,7 +247,7 @@ def _advance(
     spread = flatten(jax.tree.map(lambda word: jnp.broadcast_to(word, shape), noise))
     acting, states = act if each_action else sampler, flatten(lanes.state)
     moved = advance(problem, acting, states, spread, spread.time, moving.ravel(), in_turn)
-    state, (_, reward, terminated, raised) = _unflat(moved, shape)
+    state, (_, reward, terminated, raised, metrics) = _unflat(moved, shape)
     if raised is not None:
         # As on a table, a bad action spoils its own branch's return, and ends that branch.
         bad, raised = raised & Fault.ACTION.value != 0, raised & ~Fault.ACTION.value
@@ -268,6 +268,14 @@ def _advance(
     )
     if lanes.bulk is not None:
         after = after._replace(bulk=lanes.bulk + jnp.where(moving, abs(after.total), 0))
+    if metrics is not None:
+        counts = (
+            moving
+            & ~jnp.isnan(reward)
+            & (lanes.time >= (0 if problem.warm_up is None else problem.warm_up))
+        )
+        added = jnp.where(counts[..., None], lanes.weight[..., None] * metrics, 0)
+        after = after._replace(metrics=lanes.metrics + added)
     if raised is not None:
         after = after._replace(faults=lanes.faults | union(jnp.where(moving, raised, 0)))
     if merge:
@@ -281,7 +289,9 @@ def _bracket(problem: MDP, ends: _Ends) -> tuple[Episodes, jax.Array]:
     total, weight = ends.total, ends.live * ends.weight
     if ends.bulk is not None:  # With no range, only the rounding of a sum can be allowed for.
         slack = 2.0**-22 * ends.bulk  # Each step rounds a weight, a product and the total.
-        found = Episodes(ends.state, ~ends.live, total - slack, total + slack, total, weight)
+        found = Episodes(
+            ends.state, ~ends.live, total - slack, total + slack, total, weight, ends.metrics
+        )
         return found, jnp.array(True)
     exposure = f32(jnp.minimum(f32(ends.time), problem.criterion.steps))
     (low, high), slack = problem.return_bounds(), problem.slack(exposure)
@@ -295,7 +305,7 @@ def _bracket(problem: MDP, ends: _Ends) -> tuple[Episodes, jax.Array]:
     if ends.merged is not None:
         lower = jnp.where(ends.merged, total - slack, lower)
         upper = jnp.where(ends.merged, total + slack, upper)
-    return Episodes(ends.state, ~ends.live, lower, upper, total, weight), inside
+    return Episodes(ends.state, ~ends.live, lower, upper, total, weight, ends.metrics), inside
 
 
 def _merged(lanes: _Lanes) -> jax.Array:

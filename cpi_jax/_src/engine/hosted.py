@@ -26,6 +26,7 @@ class Played(NamedTuple):
     """`[block]`. The episodes that are `whole` come first, and one that is `live` was cut."""
 
     total: Any
+    metrics: Any
     time: Any
     live: Any
     whole: Any
@@ -60,16 +61,18 @@ def play(
 
     def on_host(policy: Policy, starts: Any, sizes: Any, scoring: Scoring) -> tuple[Played, int]:
         count, allowance, longest = map(int, sizes)
-        jobs = [Job(*job) for job in zip(*(x[:count].tolist() for x in starts), strict=True)]
+        rows = zip(*(x[:count].tolist() for x in starts), strict=True)
+        jobs = [Job(seed, wide, most, case=case) for seed, wide, most, case in rows]
         if usual:
             jobs = [job._replace(most=max(ENDLESS * usual, FEWEST_ENDLESS)) for job in jobs]
         if not jobs:
             return _blank(like), 0
         episodes, steps = runner.play(plan_of(policy, layout), jobs, allowance, longest)
-        total, time, live = np.zeros((3, size))
+        (total, time, live), metrics = np.zeros((3, size)), np.zeros(like.metrics.shape)
         if episodes and episodes[0].broken:
             remember(episodes[0].broken)
-            return Played(total + np.nan, time, live, np.arange(size) < count, steps), Fault.ACTION
+            asked = np.arange(size) < count
+            return Played(total + np.nan, metrics, time, live, asked, steps), Fault.ACTION
         for place, episode in enumerate(episodes):
             _check_ending(episode, usual is not None, limit, is_average)
             rewards = _checked(sign * np.array(episode.rewards), sign, scoring)
@@ -77,16 +80,21 @@ def play(
             weights = float(scoring.first_weight) * float(scoring.discount) ** np.arange(length)
             is_short = episode.truncated and length < (usual or episode.job.most)
             total[place] = (weights * rewards)[scoring.warm_up :].sum()
+            if problem.metrics:
+                given = runner.findings.recipe.metering.rows(episode.metrics)
+                metrics[place] = weights[scoring.warm_up :] @ given[scoring.warm_up :]
             time[place], live[place] = length, not (episode.terminated or is_short)
-        return Played(total, time, live, np.arange(size) < len(episodes), steps), 0
+        return Played(total, metrics, time, live, np.arange(size) < len(episodes), steps), 0
 
     warm_up = i32(problem.warm_up if is_average else 0)
     weights = f32(discount), f32(problem.criterion.first_weight), warm_up
     zeros = jnp.zeros(size, jnp.int32)
-    like = Played(f32(zeros), zeros, zeros > 0, zeros > 0, i32(0))
+    metrics = jnp.zeros((size, len(problem.metrics)), jnp.float32)
+    like = Played(f32(zeros), metrics, zeros, zeros > 0, zeros > 0, i32(0))
     sizes = i32([count, allowance, longest])
     scoring = Scoring(*weights, *problem.tolerated_rewards())
-    return _called(on_host, like, policy, (starts.seed, starts.wide, lengths), sizes, scoring)
+    jobs = starts.seed, starts.wide, lengths, starts.case
+    return _called(on_host, like, policy, jobs, sizes, scoring)
 
 
 def walk(
@@ -121,8 +129,8 @@ def walk(
     inputs, mask = rows(*state.inputs.shape), rows(space.mask_size, kind=bool)
     memory = rows(problem.memory, problem.memory_width(len(state.inputs)))
     action = rows(*space.like.shape, kind=space.like.dtype)
-    time, reward = rows(kind=jnp.int32), rows()
-    like = Steps(inputs, mask, memory, time, action, reward, inputs, memory, flags, flags)
+    time, reward, metrics = rows(kind=jnp.int32), rows(), rows(len(problem.metrics))
+    like = Steps(inputs, mask, memory, time, action, reward, inputs, memory, flags, flags, metrics)
     counts = i32([i32(Noise.of(key, jnp.arange(1)).world[0] >> 1), lanes, i32(afresh)])
     chances = f32([1 - f32(problem.discount), 1 - f32(problem.start_share), steps_ahead])
     return _called(

@@ -30,10 +30,10 @@ def advance(
     if in_turn:
         view = view._replace(episode=(time, i32(noise.word(RULE) >> 1)))
     action = act(noise, view)
-    after, reward, ended = jax.vmap(problem.transition)(noise, states, action)
+    after, reward, ended, metrics = jax.vmap(problem.measured)(noise, states, action)
     faults = jax.vmap(problem.faults)(states, view._replace(episode=None), action, reward)
     after = after if live is None else select(live, after, states)
-    return after, Step(action, reward, ended, faults)
+    return after, Step(action, reward, ended, faults, metrics)
 
 
 def rules_in_turn(problem: MDP, policy: Policy) -> list[Any]:

@@ -13,6 +13,7 @@ from cpi_jax._src.base.noise import ARCHIVE, LENGTH, Noise, happens
 from cpi_jax._src.base.pytree import Scalar, f32, i32, select, take
 from cpi_jax._src.engine import hosted
 from cpi_jax._src.engine.meter import Meter
+from cpi_jax._src.engine.pricing import blank_totals, priced
 from cpi_jax._src.engine.stepping import advance
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.policies.table import for_sampling, needs_only_gathers
@@ -25,25 +26,27 @@ from cpi_jax._src.world.mdp import MDP, State
 class Walkers(NamedTuple):
     """Where each lane left off, whether it restarts first, and its next step if there is a limit.
 
-    An environment keeps its own.
+    An environment keeps its own. With requirements, `totals` are those of each episode so far.
     """
 
     state: State
     restarting: jax.Array
     time: jax.Array | None = None
+    totals: jax.Array | None = None
 
     @staticmethod
     def of(problem: MDP, lanes: int) -> "Walkers":
+        fresh = Walkers(None, jnp.ones(lanes, bool), totals=blank_totals(problem, lanes))
         if problem.on_host:
-            return Walkers(None, jnp.ones(lanes, bool))
+            return fresh
         state = jax.tree.map(
             lambda leaf: jnp.zeros((lanes, *leaf.shape), leaf.dtype), problem.example_state()
         )
         if (end := problem.horizon or problem.time_limit) is None:
-            return Walkers(state, jnp.ones(lanes, bool))
+            return fresh._replace(state=state)
         # First episodes are short by different amounts, or a batch would see only a few steps.
         time = np.arange(lanes) * GOLDEN % 1 * end
-        return Walkers(state, jnp.ones(lanes, bool), i32(time.astype(np.int32)))
+        return fresh._replace(state=state, time=i32(time.astype(np.int32)))
 
 
 class Restarts(NamedTuple):
@@ -115,7 +118,8 @@ def sample_trajectories(
         afresh, shape = walkers.restarting[0], (length, len(index))
         steps, faults = hosted.walk(problem, policy, key, shape, lanes, afresh, meter.left)
         walkers = walkers._replace(restarting=walkers.restarting & (lanes == 0))
-        return _from_host(problem, steps), lanes, walkers, meter.charged(lanes * length, faults)
+        taken, walkers = _paying(problem, _from_host(problem, steps), steps.metrics, walkers)
+        return taken, lanes, walkers, meter.charged(lanes * length, faults)
 
     policy, end = for_sampling(problem, policy), problem.horizon or problem.time_limit
     act = policy.sampler()
@@ -138,18 +142,29 @@ def sample_trajectories(
             # Where policies see the step, this is a true ending. Past a time limit, life goes on.
             ended = jnp.where(time + 1 == end, problem.season is not None, taken.ended)
             taken, last = taken._replace(ended=ended), last | (time + 1 == end)
-        after = Walkers(successor, last, None if time is None else jnp.where(last, 0, time + 1))
+        following = None if time is None else jnp.where(last, 0, time + 1)
+        after = Walkers(successor, last, following, walkers.totals)
         return after, (state, successor, taken, last, time)
 
     walk = functools.partial(jax.lax.scan, step, walkers, (noises, restarts, cuts))
     moved, steps = as_one_kernel(walk) if needs_only_gathers(problem, policy) else walk()
-    state, successor, (action, reward, ended, raised), last, clock = steps
+    state, successor, (action, reward, ended, raised, metrics), last, clock = steps
     taken = Trajectories(
         state, action, reward, successor, ended, last, clock if problem.season else None
     )
     faults = i32(0) if raised is None else first_faults(jnp.where(index < lanes, raised, 0))
+    taken, moved = _paying(problem, taken, metrics, moved)
     walkers = select(index < lanes, moved, walkers)
     return taken, lanes, walkers, meter.charged(lanes * length, faults)
+
+
+def _paying(
+    problem: MDP, taken: Trajectories, metrics: Any, walkers: Walkers
+) -> tuple[Trajectories, Walkers]:
+    if problem._prices is None or walkers.totals is None:
+        return taken, walkers
+    reward, totals = priced(problem, taken.reward, metrics, taken.last, walkers.totals)
+    return taken._replace(reward=reward), walkers._replace(totals=totals)
 
 
 def _from_host(problem: MDP, steps: Any) -> Trajectories:

@@ -267,7 +267,7 @@ def _unless_faulty(estimate: Estimate, meter: Meter) -> tuple[Estimate, Meter]:
 def _estimate_returns(
     world: World, policies: list[Policy], key: jax.Array, samples: Any, delta: Scalar
 ) -> tuple[Estimate, Meter]:
-    source, meter = world.source(start=False), Meter.of(key, LARGEST)
+    source, meter = world.by_scenario(world.source(start=False), samples), Meter.of(key, LARGEST)
     tally, meter = gather_fixed(world, policies, source, meter, samples, delta)
     return _unless_faulty(Estimate(tally.seen.mean, tally.lower, tally.upper), meter)
 

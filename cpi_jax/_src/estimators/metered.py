@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cpi_jax._src.base.errors import check_count
+from cpi_jax._src.base.errors import InputError, check_count
 from cpi_jax._src.base.pytree import Pytree, flatten, select
 from cpi_jax._src.engine import trajectories
 from cpi_jax._src.engine.meter import Meter
@@ -97,6 +97,8 @@ def sample_gain(
         floored, and `floors(delta)` gives the `level` and `unseen_share` of each bound.
     """
     problem = as_problem(problem)
+    if problem._split:
+        raise InputError("sample_gain would count each scenario many times. Use the method cpi.")
     world, policies = World(problem), [as_policy(problem, each) for each in (baseline, candidate)]
     empty, source = Tally.empty(world, 2, jnp.full((2, 1), 0.5)), world.source(start=False)
     tally, meter = gather(world, policies, source, empty, meter, until(world, pairs))

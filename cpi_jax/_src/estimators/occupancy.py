@@ -140,6 +140,8 @@ def visited_restarts(
         raise InputError("An environment's states cannot be copied. Give it a `restart` instead.")
     if not isinstance(problem, Problem):
         raise InputError("For a table, use `with_distributions(restart=...)` instead.")
+    if problem.scenarios is not None:
+        raise InputError("Visited states belong to no scenario. Write a `restart` that takes one.")
     from_start = as_problem(problem, policy).for_learning().with_restart("start")
     policy, samples = as_policy(from_start, policy), check_samples(samples)
     problem.require_samplable()

@@ -9,6 +9,7 @@ from cpi_jax._src.base.control import each, xp
 from cpi_jax._src.base.pytree import f32, i32
 from cpi_jax._src.engine.meter import Meter
 from cpi_jax._src.engine.returns import Returns, Source
+from cpi_jax._src.gate.headroom import slack_of
 from cpi_jax._src.gate.world import World
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.stats.moments import Moments
@@ -26,6 +27,7 @@ class LongRun(NamedTuple):
     Attributes:
         late: over the second half of `length` steps.
         change: that, less the same episodes' over the window from a sixteenth to an eighth of them.
+        keeps_limits: no requirement on a mean or a ratio is clearly broken in the late steps.
         window: the estimate for the problem's own window, once there is one.
     """
 
@@ -33,6 +35,7 @@ class LongRun(NamedTuple):
     change: Moments
     length: Any
     steps: Any
+    keeps_limits: Any
     window: Any = np.nan
 
     def bears_out(self, threshold: Any) -> Any:
@@ -80,4 +83,14 @@ def look_ahead(
         values = [values[1] - values[0], values[3] - values[2]]
     (early, late), valid = values, found[-1].valid
     spent = (meter.spent - began).rounded()
-    return LongRun(Moments.of(late, valid), Moments.of(late - early, valid), length, spent), meter
+    figures = Moments.of(late, valid), Moments.of(late - early, valid), length, spent
+    return LongRun(*figures, _keeps_limits(world, *found[-2:])), meter
+
+
+def _keeps_limits(world: World, baseline: Returns, own: Returns) -> Any:
+    """A chance is left out, since it is another over a longer window."""
+    if not world.requirements:
+        return xp.array(True)
+    slack, is_chance = slack_of(world, baseline, own), [bool(x.event) for x in world.requirements]
+    is_kept = xp.array(is_chance) | (slack.mean + ERRORS * slack.error >= 0)
+    return (own.faults == 0) & own.valid.any() & is_kept.all()

@@ -4,13 +4,11 @@ from typing import Any, NamedTuple
 
 from cpi_jax._src.base.control import xp
 from cpi_jax._src.base.pytree import f32
-from cpi_jax._src.gate.world import World
-from cpi_jax._src.stats.floored import FEWEST_SAMPLES, PILOT
+from cpi_jax._src.gate.world import FEWEST_PAIRS, World
 from cpi_jax._src.stats.moments import Moments
 
 USUAL_DELTA = 0.03
 BETS_COST, RUNGS_COST = 1.7, 2.5  # What averaging over bets, and a ladder, add to ln(1/δ).
-FEWEST_PAIRS = PILOT + FEWEST_SAMPLES  # For any claim without a range.
 
 
 class Outlook(NamedTuple):
@@ -30,17 +28,15 @@ class Outlook(NamedTuple):
 
     def reach(self, world: World) -> Any:
         """How far below the mean a bound must fear that a sample lies."""
-        if world.bounded:
-            return world.gain_range
-        gains = self.gains
-        return xp.maximum(1.5 * (gains.most - gains.least), 1e-30)
+        return world.gain_range if world.bounded else floored_reach(self.gains)
 
     def margin(self, world: World, steps: Any, delta: Any = USUAL_DELTA) -> Any:
         """About how far below the gain a bound from so many steps would lie."""
-        pairs, reach = steps / self.cost, self.reach(world)
-        unseen = reach * _level(world, delta) / pairs
-        noise = self.gains.deviation**2 / (2 * reach)
-        margin = xp.where(noise < unseen, unseen + noise, 2 * xp.sqrt(unseen * noise))
+        pairs, level = (
+            xp.minimum(steps / self.cost, world.most_pairs),
+            level_of(world.bounded, delta),
+        )
+        margin = margin_of(self.gains.deviation, self.reach(world), pairs, level)
         return margin if world.bounded else xp.where(pairs < FEWEST_PAIRS, xp.inf, margin)
 
     def steps_to_show(self, world: World, gain: Any, delta: Any = USUAL_DELTA) -> Any:
@@ -49,10 +45,20 @@ class Outlook(NamedTuple):
         noise = self.gains.deviation**2 / (2 * reach)
         unseen = xp.where(2 * noise < gain, gain - noise, gain**2 / (4 * noise))
         pairs = xp.maximum(
-            reach * _level(world, delta) / unseen, FEWEST_PAIRS * (not world.bounded)
+            reach * level_of(world.bounded, delta) / unseen, FEWEST_PAIRS * (not world.bounded)
         )
         return f32(xp.where(gain > 0, self.cost * pairs, xp.inf))
 
 
-def _level(world: World, delta: Any) -> Any:
-    return BETS_COST + RUNGS_COST * (not world.bounded) - xp.log(f32(delta))
+def margin_of(deviation: Any, reach: Any, samples: Any, level: Any) -> Any:
+    """About how far below the mean of so many samples a bound lies."""
+    unseen, noise = reach * level / samples, deviation**2 / (2 * reach)
+    return xp.where(noise < unseen, unseen + noise, 2 * xp.sqrt(unseen * noise))
+
+
+def floored_reach(seen: Moments) -> Any:
+    return xp.maximum(1.5 * (seen.most - seen.least), 1e-30)
+
+
+def level_of(bounded: Any, delta: Any) -> Any:
+    return f32(BETS_COST + xp.where(bounded, 0, RUNGS_COST) - xp.log(f32(delta)))

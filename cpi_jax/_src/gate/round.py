@@ -14,6 +14,7 @@ from cpi_jax._src.base.control import branch, xp
 from cpi_jax._src.base.pytree import Scalar, f32, i32, select
 from cpi_jax._src.engine.meter import Meter
 from cpi_jax._src.gate.ledger import share_of, unspent
+from cpi_jax._src.gate.measures import Measures
 from cpi_jax._src.gate.outlook import Outlook
 from cpi_jax._src.gate.schedule import Outcome, Plan, Schedule
 from cpi_jax._src.gate.selection import Candidate, Selection, select_best
@@ -193,7 +194,7 @@ class Gate:
     ) -> tuple[State, Info]:
         """A candidate is accepted if every claim holds. Bounds over earlier policies add up."""
         gain, old, over_first = findings[0], state.proved, closing | self.over_first
-        passed = xp.all(xp.stack([each.holds for each in findings]))
+        passed = xp.all(xp.stack([each.passes for each in findings]))
         accepted, renewed = is_new & passed, closing & ~is_new & (state.updates > 0)
 
         own = _bound(gain)._replace(gain=gain.lower[-1] + xp.where(over_first, 0, old.own.gain))
@@ -204,7 +205,15 @@ class Gate:
         length = old.looked_ahead if gain.long_run is None else f32(gain.long_run.length)
         # Otherwise the test still tells of the first policy, if that is the one to be returned.
         kept = select(state.updates == 0, _with_figures(old, own, start), old)
-        proved = select(accepted | renewed, Proved(own, start, slope, length), kept)
+        proved = select(
+            accepted | renewed, Proved(own, start, slope, length, gain.is_excused), kept
+        )
+        if (measured := gain.measured) is not None:
+            measured = select(
+                self.from_start | self.world.restarts_at_start, measured, findings[-1].measured
+            )
+            is_news = accepted | ((renewed | (state.updates == 0)) & (measured.samples > 0))
+            state = state._replace(measured=select(is_news, measured, state.measured))
 
         value = f32(gain.value[1] if len(gain.value) > 1 else np.nan)
         known = accepted | (renewed & xp.isfinite(value))
@@ -241,6 +250,7 @@ class Gate:
             safe = proved.start.gain >= self._least_start_gain
         passed = no if findings is None else xp.all(xp.stack([each.holds for each in findings]))
         stands = (proved.own.gain > 0) & safe & (passed | (not self._provisional))
+        stands |= proved.is_excused
 
         gained = gains | ((proved.own.gain > 0) & (not self._provisional))
         setback = xp.where(claimed, Setback.UNSEEN, Setback.FROM_START) * (gained & ~stands)
@@ -275,6 +285,7 @@ class Gate:
 
     def first_state(self, first: Improvable, memory: Any, meter: Meter) -> State:
         no, unknown = xp.array(False), f32(np.nan)
+        measures, _ = Measures.sharing(self.world, 2, self.levels)
         return State(
             gain_from="start" if self.from_start else "restart",
             policy=first,
@@ -288,6 +299,7 @@ class Gate:
             notes=Notes(Outlook.unknown(self.world), f32(np.inf), unknown, no, i32(0), i32(0)),
             updates=i32(0),
             stop=i32(Stop.RUNNING),
+            measured=measures and measures.found(1),
         )
 
     @property

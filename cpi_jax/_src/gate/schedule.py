@@ -8,8 +8,9 @@ import numpy as np
 from cpi_jax._src.base.control import xp
 from cpi_jax._src.base.pytree import Scalar, f32, i32, select
 from cpi_jax._src.engine.meter import Meter
+from cpi_jax._src.gate.headroom import REQUIRING_SHARE
 from cpi_jax._src.gate.long_run import LONG_RUN_SHARE
-from cpi_jax._src.gate.outlook import FEWEST_PAIRS, Outlook
+from cpi_jax._src.gate.outlook import Outlook
 from cpi_jax._src.gate.selection import Selection
 from cpi_jax._src.gate.testing import Aim
 from cpi_jax._src.gate.world import World
@@ -183,9 +184,10 @@ class Steady:
     def plan(self, progress: Progress, outlook: Outlook, meter: Meter) -> Plan:
         budget, selections = meter.limit.rounded(), self._selections(meter)
         learning = self._learning_left(progress, meter) * ~progress.closing
-        turn = f32(progress.rounds + 1) / selections
+        # On scenarios a network soon learns them by heart, so selections come early.
+        turn = (f32(progress.rounds + 1) / selections) ** (2 if self.world.has_scenarios else 1)
         due = (turn < 1) & (meter.spent.rounded() >= turn * (meter.spent.rounded() + learning))
-        share = xp.where(progress.closing, self.LAST_SELECTING, self.SELECTING)
+        share = xp.where(progress.closing, self.LAST_SELECTING, self.SELECTING) * self._care
         episodes = xp.maximum(f32(share) * budget / (outlook.cost / 2), FEWEST_EPISODES)
         effort = xp.minimum((1 - progress.effort) * budget / self.SLICES, learning)
         return Plan(effort, learning, xp.where(due | progress.closing, episodes, 0))
@@ -193,7 +195,7 @@ class Steady:
     def aim(self, progress: Progress, selection: Selection, threshold: Any, meter: Meter) -> Aim:
         """The closing test is the better use of any step, so this one is made only if cheap."""
         budget, outlook = meter.limit.rounded(), selection.outlook
-        steps = xp.maximum(self.TESTING * budget - progress.tested, 0)
+        steps = xp.maximum(self.TESTING * budget - progress.tested, 0) * (not self.world.tests_once)
         needed = outlook.steps_to_show(self.world, outlook.plus(0) - threshold, 0.002)
         least = xp.maximum(1.5 * needed, self.TESTING * budget / self.SELECTIONS)
         steps = xp.where(
@@ -213,6 +215,7 @@ class Steady:
         selection, selected = outcome.selection, outcome.selection.baseline.samples > 0
         # A learner that starts below a good rule is not stalled while it is still catching up.
         in_vain = ~selection.is_new & ((selection.outlook.plus(-2) > 0) | (selection.broken > 0))
+        in_vain &= not self.world.requirements  # Its prices have yet to settle.
         share = xp.where(selected, self._closing_share(selection.outlook, meter), progress.effort)
         progress = progress._replace(
             effort=f32(share),
@@ -234,17 +237,18 @@ class Steady:
         return xp.clip(xp.floor(episodes / self.episodes_apart), 1, self.SELECTIONS)
 
     def _learning_left(self, progress: Progress, meter: Meter) -> Any:
-        kept = progress.effort + 4 * self.LAST_SELECTING + self.BOUNDING * self.bounding
+        kept = (
+            progress.effort + 4 * self.LAST_SELECTING * self._care + self.BOUNDING * self.bounding
+        )
         return xp.maximum(meter.left - kept * meter.limit.rounded(), 0)
 
     def _least_share(self, cost: Any, meter: Meter) -> Any:
-        """Without a range, a test of too few pairs shows nothing at all."""
-        if self.world.bounded:
+        """Without a range, or with requirements, a test of too few pairs shows nothing at all."""
+        if not (pairs := self.world.fewest_pairs):
             return f32(0)
-        needed = (
-            (FEWEST_PAIRS + 2 * FEWEST_EPISODES) * cost / (self._testing * meter.limit.rounded())
-        )
-        return xp.clip(1.1 * needed, self.FLOORED_SHARE, self.SHARES[-1])
+        needed = (pairs + 2 * FEWEST_EPISODES) * cost / (self._testing * meter.limit.rounded())
+        least = REQUIRING_SHARE if self.world.requirements else self.FLOORED_SHARE
+        return xp.clip(1.1 * needed, least, self.SHARES[-1])
 
     def _closing_share(self, outlook: Outlook, meter: Meter) -> Any:
         shares, gain = f32(self.SHARES), outlook.plus(1)
@@ -254,6 +258,11 @@ class Steady:
         provable = (gain > 0) & (unproved[-1] < 1)
         share = xp.where(provable, shares[price.argmin()], self.USUAL_SHARE)
         return xp.maximum(share, self._least_share(outlook.cost, meter))
+
+    @property
+    def _care(self) -> int:
+        """A run that tests only once spends on selection what earlier tests would have."""
+        return 2 if self.world.tests_once else 1
 
     @property
     def _testing(self) -> float:

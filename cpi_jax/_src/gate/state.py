@@ -7,6 +7,7 @@ import numpy as np
 
 from cpi_jax._src.base.pytree import Pytree, f32, static
 from cpi_jax._src.engine.meter import Meter
+from cpi_jax._src.gate.measures import Measured
 from cpi_jax._src.gate.outlook import Outlook
 from cpi_jax._src.gate.schedule import Progress
 from cpi_jax._src.gate.selection import Candidate
@@ -38,17 +39,19 @@ class Proved(NamedTuple):
         own, start: from the distribution that `gain_from` names, and from D.
         slope: an upper bound on its first-order gain.
         looked_ahead: under an average, the length of the episodes that bore it out.
+        is_excused: it stands although no gain need be proved, as a `Finding` says.
     """
 
     own: Bound
     start: Bound
     slope: Any
     looked_ahead: Any
+    is_excused: Any
 
     @staticmethod
     def nothing() -> "Proved":
         """Of the first policy."""
-        return Proved(Bound.of(0), Bound.of(0), f32(np.inf), f32(np.nan))
+        return Proved(Bound.of(0), Bound.of(0), f32(np.inf), f32(np.nan), np.False_)
 
 
 class Setback(enum.IntEnum):
@@ -82,7 +85,10 @@ class Notes(NamedTuple):
 
 
 class State(Pytree):
-    """`policy` is the accepted one, `memory` the chooser's, and `bounds` the shares of δ spent."""
+    """`policy` is the accepted one, `memory` the chooser's, and `bounds` the shares of δ spent.
+
+    `measured` is from the accepted policy's last test from D, or the first policy's.
+    """
 
     gain_from: str = static()
     policy: Improvable
@@ -96,3 +102,4 @@ class State(Pytree):
     notes: Notes
     updates: Any
     stop: Any
+    measured: Measured | None

@@ -13,6 +13,7 @@ from cpi_jax._src.base.control import Kernel, each, loop, xp
 from cpi_jax._src.base.pytree import f32, i32
 from cpi_jax._src.engine.meter import Meter
 from cpi_jax._src.engine.returns import Draw, Returns, Source
+from cpi_jax._src.gate.measures import Measures
 from cpi_jax._src.gate.world import World, sampling
 from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.stats.bounded import Evidence
@@ -30,6 +31,7 @@ class Tally(NamedTuple):
         ended: the share of episodes that ended by themselves, for each policy.
         broken: the last policy of a pair gave NaN or an action that is not allowed.
         open: more blocks may be added.
+        measures: of metrics, requirements and scenarios, if the problem has any.
     """
 
     evidence: Evidence | Floored
@@ -44,12 +46,14 @@ class Tally(NamedTuple):
     ended: Any
     broken: Any
     open: Any
+    measures: Measures | None
 
     @staticmethod
     def empty(world: World, policies: int, levels: Any, worst_gain: Any = jnp.inf) -> "Tally":
         """`worst_gain` is the least that these policies have been seen to gain in one episode."""
         rows, paired = levels.shape[1], policies == 2
         is_gain = paired & (xp.arange(rows) == rows - 1)
+        measures, levels = Measures.sharing(world, policies, levels)
         evidence: Evidence | Floored
         if world.bounded:
             (low, high), width = world.sample_range, world.gain_range
@@ -62,11 +66,12 @@ class Tally(NamedTuple):
         return Tally(
             *(evidence, f32(levels), Moments.empty((rows,)), -far, far, unknown, unknown),
             *(i32(0), f32(0), xp.zeros(policies, xp.float32), xp.array(False), xp.array(True)),
+            measures,
         )
 
     @property
     def episodes(self) -> Any:
-        """Of each policy."""
+        """Of each policy; or with scenarios, how many of those."""
         return self.seen.samples[0]
 
 
@@ -89,7 +94,8 @@ def gather(
     def next_draw(tally: Tally, meter: Meter) -> Draw:
         count = xp.where(tally.open, wanted(tally), 0)
         steps, seen = meter.affordable(2**30, len(policies)), xp.maximum(tally.episodes, planned)
-        return world.draw(source, key, tally.blocks, count, steps, seen, tally.ended.mean())
+        ended, done = tally.ended.mean(), tally.episodes
+        return world.draw(source, key, tally.blocks, count, steps, seen, ended, done)
 
     def add_block(carry: tuple[Tally, Meter, Draw]) -> tuple[Tally, Meter, Draw]:
         tally, meter, draw = carry
@@ -109,8 +115,9 @@ def until(world: World, episodes: Any) -> Callable[[Tally], Any]:
 
     def wanted(tally: Tally) -> Any:
         missing = xp.maximum(episodes - tally.episodes, 0)
-        pilot = xp.minimum(xp.clip(episodes / 64, PILOT, 64), missing)
-        return missing if world.bounded else xp.where(tally.blocks == 0, pilot, missing)
+        pilot = xp.minimum(xp.clip(xp.minimum(episodes, world.most_pairs) / 64, PILOT, 64), missing)
+        has_pilot = world.has_measures or not world.bounded
+        return xp.where(has_pilot & (tally.blocks == 0), pilot, missing)
 
     return wanted
 
@@ -152,4 +159,5 @@ def observing(tally: Tally, found: list[Returns], asked: jax.Array) -> Tally:
         ended=ended / jnp.maximum(seen.samples[0], 1),
         broken=(faults[1:] & Fault.ACTION.value != 0).any(),
         open=~void & (valid.sum() == asked),  # To go on would skip a sample for being long.
+        measures=tally.measures and tally.measures.added(found, valid),
     )

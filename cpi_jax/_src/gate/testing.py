@@ -11,6 +11,7 @@ from cpi_jax._src.base.pytree import f32, i32, take
 from cpi_jax._src.engine.meter import Meter
 from cpi_jax._src.engine.returns import Source
 from cpi_jax._src.gate.long_run import LONG_RUN_SHARE, LongRun, look_ahead
+from cpi_jax._src.gate.measures import Measured
 from cpi_jax._src.gate.outlook import Outlook
 from cpi_jax._src.gate.tally import Tally, gather
 from cpi_jax._src.gate.world import World
@@ -18,6 +19,8 @@ from cpi_jax._src.policies.policy import Policy
 from cpi_jax._src.stats.floored import PILOT, Floor
 
 FIRST_PAIRS = 128
+PLANNED = 0.85  # Of a test's steps, for its scenarios. Replays and rounding take the rest.
+MEASURED_PAIRS = 256  # A test that is decided goes on to so many, for the intervals of metrics.
 
 
 class Claim(NamedTuple):
@@ -53,12 +56,16 @@ class Finding(NamedTuple):
     """What a test found of one claim.
 
     Attributes:
+        holds: the gain is above the threshold, and every requirement is met.
+        is_excused: they are met, and the gain need not be shown: the baseline breaks one, or there
+            are few scenarios, and the candidate gains on most of them and in their mean.
         value, lower, upper: an estimate and bounds, in the rows of a `Tally`. The last is the gain.
         floor, ceiling: of the gain's bounds, if there is no range.
         ended: for each policy, the share of its episodes that ended by themselves.
     """
 
     holds: Any
+    is_excused: Any
     value: Any
     lower: Any
     upper: Any
@@ -68,6 +75,11 @@ class Finding(NamedTuple):
     outlook: Outlook
     long_run: LongRun | None
     broken: Any
+    measured: Measured | None
+
+    @property
+    def passes(self) -> Any:
+        return self.holds | self.is_excused
 
 
 def test(
@@ -105,10 +117,21 @@ def _test(
     else:  # The test is there to meet rare losses, so it never passes early.
         aim = aim._replace(decided=aim.steps)
 
+    if world.tests_once:
+        aim = aim._replace(hopeless=aim.steps, decided=aim.steps)
+
+    source = world.by_scenario(claim.source, PLANNED * aim.steps / (2 * world.episode_steps))
     wanted = functools.partial(_more_pairs, world, aim, claim.threshold)
-    tally, meter = gather(world, policies, claim.source, tally, meter, wanted)
+    tally, meter = gather(world, policies, source, tally, meter, wanted)
     lower, outlook = tally.lower, _outlook(world, tally)
-    holds = lower[-1] > claim.threshold
+    holds, is_excused = lower[-1] > claim.threshold, xp.array(False)
+    measured = tally.measures and tally.measures.found(source.repeats)
+    if measured is not None:
+        is_sound = ~tally.broken & (meter.faults == 0) & (long_run is None or long_run.keeps_limits)
+        seems_to_gain = outlook.gains.mean > claim.threshold
+        seems_to_gain &= long_run is None or long_run.bears_out(claim.threshold)
+        holds &= is_sound & measured.are_met
+        is_excused = is_sound & (measured.mends | (measured.wins_most & seems_to_gain))
     if long_run is not None:
         long_run = long_run._replace(window=outlook.gains.mean)
         holds &= ~aim.final | long_run.bears_out(claim.threshold)
@@ -116,7 +139,8 @@ def _test(
     holds |= (claim.share == 0) | (xp.isneginf(claim.threshold) & ~tally.broken)
     bounds = lower, tally.upper, take(tally.floor, -1), take(tally.ceiling, -1)
     value = xp.where((tally.episodes > 0) & ~tally.broken, tally.seen.mean, xp.nan)
-    return Finding(holds, value, *bounds, tally.ended, outlook, long_run, tally.broken), meter
+    rest = tally.ended, outlook, long_run, tally.broken, measured
+    return Finding(holds, is_excused, value, *bounds, *rest), meter
 
 
 def _outlook(world: World, tally: Tally) -> Outlook:
@@ -135,6 +159,8 @@ def _more_pairs(world: World, aim: Aim, threshold: Any, tally: Tally) -> Any:
     allowed = xp.where(hopeful, aim.steps, aim.hopeless)
     allowed = xp.where(tally.upper[-1] < threshold, xp.minimum(aim.hopeless, aim.decided), allowed)
     allowed = xp.minimum(xp.where(tally.lower[-1] > threshold, aim.decided, allowed), aim.steps)
+    if world.metrics:
+        allowed = xp.where(aim.final & (seen < MEASURED_PAIRS), aim.steps, allowed)
 
     # Blocks grow with the test, so that it neither overshoots much nor looks too often.
     affordable = (allowed - tally.steps) / outlook.cost
@@ -143,4 +169,6 @@ def _more_pairs(world: World, aim: Aim, threshold: Any, tally: Tally) -> Any:
     count = xp.minimum(xp.maximum(seen / 2, first), xp.maximum(affordable, world.fewest_episodes))
     if not world.bounded:
         count = xp.where(seen == 0, xp.maximum(first / 2, PILOT), count)
+    if world.has_scenarios:  # The pilot's are lost to the bounds.
+        count = xp.where(seen == 0, PILOT, count)
     return i32(xp.where(tally.steps < 0.99 * allowed, xp.minimum(count, world.block), 0))

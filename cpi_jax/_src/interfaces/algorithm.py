@@ -98,6 +98,8 @@ class Claims(Pytree):
     start_floor: Any = math.nan
     start_unseen_share: Any = math.nan
     looked_ahead: Any = math.nan
+    _is_excused: Any = False  # As in the gate's `Proved`.
+    _measured: Any = None
 
 
 class Review(NamedTuple):
@@ -153,6 +155,7 @@ class Algorithm(Pytree, abc.ABC, kw_only=True):
 
     name: ClassVar[str] = "custom"
     _made_of_kernels: ClassVar[bool] = False  # The host can drive its `step`, uncompiled.
+    _tests_once: ClassVar[bool] = False  # It can prove requirements, and keep scenarios held out.
     max_updates: int = static(default=256)
 
     def __post_init__(self) -> None:
@@ -178,6 +181,11 @@ class Algorithm(Pytree, abc.ABC, kw_only=True):
     def checked_inputs(self, problem: MDP, init: PolicyLike, budget: Any) -> tuple[Policy, Count]:
         policy = as_stored(problem, init)
         problem.require_samplable()
+        if problem._requirements and not self._tests_once:
+            raise InputError(
+                f"require is for the method cpi, not {self.name}. To steer and test another "
+                "learner, make it the chooser: CPI(chooser=Learner(NPG())), or --chooser npg."
+            )
         if not (is_traced(budget) or isinstance(budget, Count)):
             budget = check_count("budget", budget, 1, LARGEST)
         with jax.ensure_compile_time_eval():

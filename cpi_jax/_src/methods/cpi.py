@@ -9,7 +9,7 @@ from cpi_jax._src import theory
 from cpi_jax._src.base.control import xp
 from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.errors import InputError, check_choice
-from cpi_jax._src.base.pytree import Scalar, f32, select, static
+from cpi_jax._src.base.pytree import Scalar, f32, is_traced, select, static
 from cpi_jax._src.choosers.learned import PolicySearch
 from cpi_jax._src.choosers.learner import default_learner
 from cpi_jax._src.choosers.pooled import Pooled
@@ -23,7 +23,9 @@ from cpi_jax._src.gate.world import World
 from cpi_jax._src.interfaces.algorithm import Claims, Info, Review
 from cpi_jax._src.interfaces.chooser import Chooser
 from cpi_jax._src.methods.loop import CertifyingAlgorithm, choosing, learning
+from cpi_jax._src.methods.provable import check_provable
 from cpi_jax._src.methods.race import NETWORK_STEPS, Race, Standing, blank_start
+from cpi_jax._src.methods.steering import Steered
 from cpi_jax._src.methods.stop_rule import StopRule
 from cpi_jax._src.policies.coerce import is_plain_table
 from cpi_jax._src.policies.mixture import Mixture
@@ -63,6 +65,7 @@ class CPI(CertifyingAlgorithm, kw_only=True):
 
     name: ClassVar[str] = "cpi"
     _made_of_kernels: ClassVar[bool] = True
+    _tests_once: ClassVar[bool] = True
     gain_from: str | None = static(default=None)
     start_margin: Scalar | None = None
     patience: int = 6
@@ -89,7 +92,15 @@ class CPI(CertifyingAlgorithm, kw_only=True):
             user = "A tolerance" if self._has_tolerance else "first_order"
             problem.require_each_action(user)
             problem.require_range(user)
+        if World(problem).tests_once:
+            self._check_one_test(problem, budget)
         super().preflight(problem, policy, budget)
+
+    def chooser_for(self, problem: MDP, budget: Count) -> Chooser:
+        chooser = super().chooser_for(problem, budget)
+        if not problem._requirements:
+            return chooser
+        return Steered(chooser, World(problem, self.block_size), f32(budget.rounded()))
 
     def default_chooser(self, problem: MDP, budget: Count) -> Chooser:
         if is_plain_table(problem):
@@ -112,7 +123,7 @@ class CPI(CertifyingAlgorithm, kw_only=True):
         return state, info._replace(estimated_return=state.notes.value)
 
     def claims(self, state: State) -> Claims:
-        own, start, slope, looked_ahead = state.proved
+        own, start, slope, looked_ahead, is_excused = state.proved
         margin = f32(np.inf if self.start_margin is None else self.start_margin)
         bounds = own.gain, slope, margin, start.gain
         gain, slope, margin, start_gain = select(state.meter.faults == 0, bounds, (np.nan,) * 4)
@@ -124,12 +135,29 @@ class CPI(CertifyingAlgorithm, kw_only=True):
             start_floor=start.floor.level,
             start_unseen_share=start.floor.unseen_share,
             looked_ahead=looked_ahead,
+            _is_excused=is_excused,
+            _measured=state.measured,
         )
 
     def _tuning(self) -> Self:
         if self._has_tolerance or (self.chooser and not self.chooser._learns_alone):
             raise InputError("tune goes with a learner, and not with a tolerance or other chooser.")
         return self._replace(_tunes=True)
+
+    def _check_one_test(self, problem: MDP, budget: Count) -> None:
+        others = {
+            "a tolerance": self._has_tolerance,
+            "first_order": self.first_order,
+            "start_margin": self.start_margin is not None,
+            'gain_from="restart"': self.gain_from == "restart",
+            "a chooser that is no Learner": self.chooser and not self.chooser._learns_alone,
+        }
+        for other in filter(others.get, others):
+            given = "Requirements" if problem._requirements else "Scenarios"
+            raise InputError(f"{given} are tested once, from starts, and do not go with {other}.")
+        if not is_traced(budget):
+            steps = float(Steady.SHARES[-1]) * int(budget)
+            check_provable(World(problem), steps, self.delta)
 
     def _rival(self, problem: MDP, meter: Meter) -> Chooser | None:
         """What learns a network from the tuned rule, unless the budget is too small for one."""
@@ -195,7 +223,9 @@ class CPI(CertifyingAlgorithm, kw_only=True):
         return Review(
             first=state.first,
             candidate=candidate.policy,
-            has_candidate=candidate.exists & candidate.unproved & ((own.gain <= 0) | (gain > 0)),
+            has_candidate=candidate.exists
+            & candidate.unproved
+            & (((own.gain <= 0) & ~state.proved.is_excused) | (gain > 0)),
             figures=xp.stack(
                 [start.figures, select(from_restart, own.figures, np.nan * own.figures)]
             ),

@@ -1,6 +1,6 @@
 """Runs any algorithm, whole under `jit` or a round at a time from the host."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -161,6 +161,7 @@ def run(
     budget: Any,
     init: PolicyLike = None,
     tune: Mapping[str, Any] | None = None,
+    require: str | Sequence[str] = (),
 ) -> Run:
     """Run `algorithm` from the policy `init` until it stops, within `budget` simulator steps.
 
@@ -174,22 +175,27 @@ def run(
         budget: a number, which may be traced.
         init: a `Policy`, a function of the observation, a `[states, actions]` table, or "uniform".
             Default: uniform.
-        tune: as for `solve`.
+        tune, require: as for `solve`.
 
     Returns:
         Arrays of fixed shape. Under `vmap`, each has the batch as its first axis.
     """
-    inputs = inputs_of(problem, algorithm, init, budget, tune)
+    inputs = inputs_of(problem, algorithm, init, budget, tune, require)
     inputs.problem.close()
     return _run(inputs, key)
 
 
 def inputs_of(
-    problem: MDP, algorithm: Algorithm, init: PolicyLike, budget: Any, tune: Any = None
+    problem: MDP,
+    algorithm: Algorithm,
+    init: PolicyLike,
+    budget: Any,
+    tune: Any = None,
+    require: Any = (),
 ) -> Inputs:
     """Checked and frozen."""
     check_algorithm(algorithm)
-    problem = as_problem(problem, init)
+    problem = as_problem(problem, init)._requiring(require)
     if tune is not None:
         if isinstance(problem, TabularMDP):
             raise InputError("tune is for a simulator or an environment. A table needs no rule.")

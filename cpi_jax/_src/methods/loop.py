@@ -120,6 +120,11 @@ class CertifyingAlgorithm(MixingAlgorithm, abc.ABC, kw_only=True):
         if self.tolerance is not None and self.epsilon is not None:
             raise InputError("Give a tolerance or an epsilon, not both: each sets the other.")
 
+    def preflight(self, problem: MDP, policy: Policy, budget: Count) -> None:
+        if problem._split and not self._tests_once:
+            raise InputError(f"{self.name} cannot keep scenarios held out. Use the method cpi.")
+        super().preflight(problem, policy, budget)
+
     @property
     def _own_delta(self) -> jax.Array:
         return f32(self.delta) * (1 - REPORT_SHARE)

@@ -135,6 +135,12 @@ class Plan:
             raise NoAction(f"Probabilities must be on allowed actions, and sum to 1, unlike {row}.")
         return Chances(row[None] / row.sum(), nothing, nothing)
 
+    def blank_memory(self) -> Any:
+        if not self.memory:
+            return None
+        width = sum(field.width for field in self.layout.fields) + self.actions.recalled_size
+        return np.zeros((self.memory, width), np.float32)
+
     def remembering(self, memory: np.ndarray, inputs: np.ndarray, flat: np.ndarray) -> np.ndarray:
         """`memory`, one step on."""
         latest = np.concatenate([inputs, self.actions.recalled(flat)], -1)
@@ -193,7 +199,7 @@ class PlanAgent:
 
     def __init__(self, plan: Plan, seed: Any = None) -> None:
         self.plan, self._rng = plan, np.random.default_rng(seed)
-        self.step, self._memory = 0, self._blank()
+        self.step, self._memory = 0, self.plan.blank_memory()
 
     def deploy(self) -> "PlanAgent":
         """Make it ready for its first episode, with its rules' memory as it first was."""
@@ -204,7 +210,7 @@ class PlanAgent:
 
     def reset(self, seed: int | None = None) -> None:
         """Begin an episode. A seed decides the agent's random choices in it."""
-        self.step, self._memory = 0, self._blank()
+        self.step, self._memory = 0, self.plan.blank_memory()
         if seed is not None:
             self._rng = np.random.Generator(np.random.PCG64([seed, 1]))
         self.plan.begin(None if seed is None else seed + 2**31)
@@ -221,10 +227,3 @@ class PlanAgent:
 
     def __call__(self, observation: Any) -> Any:
         return self.act(observation)
-
-    def _blank(self) -> Any:
-        plan = self.plan
-        if not plan.memory:
-            return None
-        width = sum(field.width for field in plan.layout.fields) + plan.actions.recalled_size
-        return np.zeros((plan.memory, width), np.float32)

@@ -37,6 +37,14 @@ class Moments(NamedTuple):
         least, most = xp.minimum(self.least, other.least), xp.maximum(self.most, other.most)
         return Moments(samples, self.mean + share * shift, squares, least, most)
 
+    def faded(self, kept: Any) -> "Moments":
+        """As if only that share of the samples had been seen, for a mean that drifts."""
+        shrink = xp.where(self.samples > 0, kept**0.25, 1)
+        least, most = (self.mean + shrink * (end - self.mean) for end in (self.least, self.most))
+        return Moments(
+            f32(kept * self.samples), self.mean, f32(kept * self.squares), f32(least), f32(most)
+        )
+
     @property
     def deviation(self) -> Any:
         return xp.sqrt(self.squares / xp.maximum(self.samples - 1, 1))

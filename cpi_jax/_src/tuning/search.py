@@ -14,6 +14,7 @@ from cpi_jax._src.base.control import Kernel, branch, each, xp
 from cpi_jax._src.base.noise import hashed
 from cpi_jax._src.base.pytree import f32, select
 from cpi_jax._src.engine.meter import Meter
+from cpi_jax._src.gate.headroom import Headroom, slack_of
 from cpi_jax._src.gate.world import World
 from cpi_jax._src.policies.mixture import Mixture
 from cpi_jax._src.policies.parameters import AS_WRITTEN, Parameters
@@ -27,6 +28,7 @@ INTEGER_DEVIATION = 0.4  # The least, or all samples would round to the same int
 GENERATIONS = 24  # Each takes one in so many of the steps so far, for every four parameters.
 CHECK_SHARE, FEWEST_CHECKED = 0.05, 12  # Of the steps so far, and episodes.
 WORTHWHILE = 0.02  # Of the gain so far, for a doubling of the steps.
+KEPT, AIM = 0.8, 3.0  # Of earlier slack, in each generation; and standard errors beyond a margin.
 
 _normals = Kernel(lambda key, like: jax.random.normal(hashed(key), like.shape, like.dtype))
 
@@ -39,6 +41,7 @@ class Search(NamedTuple):
         value: the mean return of the last generation.
         checked, checked_at: the point of the last check on its progress, and the steps by then.
         gain, stalled: the sum of the gains at those checks, and whether the last found none.
+        slack: with requirements, that of the latest generations.
     """
 
     strategy: Strategy
@@ -49,6 +52,7 @@ class Search(NamedTuple):
     checked_at: Any
     gain: Any
     stalled: Any
+    slack: Moments | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,12 +70,10 @@ class Tuner:
     def begin(self) -> Search:
         low, width = self._cube
         centre = np.clip((self.parameters.column("written") - low) / width, 0, 1)
-        strategy, written = (
-            Strategy.around(centre, FIRST_DEVIATION),
-            f32(np.full_like(centre, AS_WRITTEN)),
-        )
-        facts = f32(0), f32(self.world.episode_steps), f32(np.nan), written, f32(0), f32(0)
-        return Search(strategy, *facts, xp.array(False))
+        strategy = Strategy.around(centre, FIRST_DEVIATION)
+        facts = f32(0), f32(self.world.episode_steps), f32(np.nan), self._written, f32(0), f32(0)
+        count = len(self.world.requirements)
+        return Search(strategy, *facts, xp.array(False), Moments.empty((count,)) if count else None)
 
     def best(self, search: Search) -> Mixture:
         return self._at(self._point(search.strategy.mean))
@@ -86,11 +88,17 @@ class Tuner:
         deviations = xp.clip(strategy.deviations, self._least_deviations, MOST_DEVIATION)
         scale = deviations / strategy.deviations
         samples = xp.clip(strategy.mean + scale * moves, 0, 1)
-        found, meter = self._returns([*map(self._point, samples)], self._episodes(search), meter)
+        points = [*map(self._point, samples), *[self._written] * self._is_paired]
+        found, meter = self._returns(points, self._episodes(search), meter)
 
         valid = xp.all(xp.stack([returns.valid for returns in found]), 0)
         means = xp.stack([xp.where(valid, returns.value, 0).sum() for returns in found])
-        ranked = samples[xp.argsort(-means)]  # One that broke has NaN, and comes last.
+        order = xp.argsort(-means[: len(samples)])  # One that broke has NaN, and comes last.
+        if search.slack is not None:
+            shortfalls, slack = self._shortfalls(search, found, len(samples), meter)
+            order = order[xp.argsort(shortfalls[order], stable=True)]
+            search = search._replace(slack=slack)
+        ranked = samples[order]
         told = strategy.told(strategy.mean + (ranked - strategy.mean) / scale)
         told = _bounded(told._replace(mean=strategy.mean + scale * (told.mean - strategy.mean)))
         steps, episodes = (meter.spent - before).rounded(), f32(valid.sum()) * len(found)
@@ -122,11 +130,31 @@ class Tuner:
 
         return branch(is_due, checking, lambda: (search, meter))
 
+    def _shortfalls(
+        self, search: Search, found: list[Any], count: int, meter: Meter
+    ) -> tuple[Any, Moments]:
+        """How far each point is from where a test would show its requirements to be met.
+
+        The points differ by less noise than their episodes do, so the level of their slack is
+        taken from the last few generations.
+        """
+        assert search.slack is not None
+        slacks = [slack_of(self.world, found[-1], each) for each in found[:count]]
+        slacks = jax.tree.map(lambda *x: xp.stack(x), *slacks)
+        usual = jax.tree.map(lambda x: f32(xp.nanmedian(x, 0)), slacks)
+        slack = select(
+            (usual.samples > 0).all(), search.slack.faded(KEPT).joined(usual), search.slack
+        )
+        room = Headroom.of(self.world, slack, meter.limit.rounded(), search.cost)
+        short = (room.short_of(AIM) + usual.mean - slacks.mean) / room.error
+        broke = xp.stack([each.faults != 0 for each in found[:count]])
+        return xp.where(broke, xp.inf, xp.maximum(short, 0).sum(1)), slack
+
     def _returns(self, points: list[Any], episodes: Any, meter: Meter) -> tuple[list[Any], Meter]:
         """Of each point, on the same episodes."""
         world, (key, meter) = self.world, meter.split()
         source, allowance = (
-            world.source(start=self.from_start),
+            world.source(start=self.from_start, use="learning"),
             meter.affordable(2**30, len(points)),
         )
         draw = world.draw(source, key, 0, episodes, allowance, 0, 0)
@@ -150,7 +178,17 @@ class Tuner:
 
     def _episodes(self, search: Search) -> Any:
         episodes = search.steps / (self._generations * search.strategy.population * search.cost)
-        return xp.clip(xp.ceil(xp.nan_to_num(episodes)), 1, self.world.block)
+        fewest = max((each.group for each in self.world.requirements), default=1)
+        return xp.clip(xp.ceil(xp.nan_to_num(episodes)), fewest, self.world.block)
+
+    @property
+    def _written(self) -> Any:
+        return f32(np.full(self.parameters.size, AS_WRITTEN))
+
+    @property
+    def _is_paired(self) -> bool:
+        """Whether a generation needs the rule as it was written too."""
+        return any(each.is_relative for each in self.world.requirements)
 
     @property
     def _generations(self) -> float:

@@ -1,7 +1,8 @@
 """Checks on a user's simulator, each with a message that says what to change."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import jax
@@ -36,30 +37,34 @@ def frozen_functions(
     observe: Callable[..., Any] | None,
     action_mask: Callable[..., Any] | None,
     space: Space,
+    scenario: tuple[Any, ...],
 ) -> dict[str, Frozen]:
     """Those that are given, by name, with their shapes and dtypes checked. Nothing is run."""
     with _pointing_to_environments():
-        frozen = {"restart": freeze_keyed("restart", restart)}
+        frozen = {"restart": freeze_keyed("restart", restart, *scenario)}
     state = frozen["restart"].gives
     if not jax.tree.leaves(state):
         raise InputError(f"`restart` must return a state with at least one array, not {state!r}.")
     if start is not None:
-        frozen["start"] = freeze_keyed("start", start)
+        frozen["start"] = freeze_keyed("start", start, *scenario)
         _check_same_state("start", frozen["start"].gives, state)
 
     with _pointing_to_environments():
         frozen["step"] = freeze_keyed("step", step, state, space.like)
     result = frozen["step"].gives
-    if not isinstance(result, tuple | list) or len(result) != 3:
+    if not isinstance(result, tuple | list) or len(result) not in (3, 4):
         found = f"{len(result)} values" if isinstance(result, tuple | list) else "one value"
         raise InputError(f"`step` must return (state, reward, terminated), but returns {found}.")
-    successor, reward, terminated = result
+    successor, reward, terminated, *metrics = result
+    _check_metrics(*metrics)
     _check_same_state("step", successor, state)
     if getattr(reward, "shape", None) != () or reward.dtype.kind == "c":
         raise InputError(f"`step` must return a real scalar reward, not {describe(reward)}.")
     if describe(terminated) != "bool[]":
         raise InputError(f"`terminated` must be a scalar bool, not {describe(terminated)}.")
     _check_keys(frozen)
+    if scenario:
+        _check_scenario_is_used(frozen)
 
     if observe is not None:
         frozen["observe"] = freeze("observe", observe, state)
@@ -83,7 +88,7 @@ def checked_rewards(problem: MDP, reward_range: tuple[Scalar, Scalar] | None) ->
     found = jax.jit(lambda: _probe(problem)[:-1])()
     if is_traced((found, reward_range)):
         return []
-    live, broken, stuck, action, reward = (np.asarray(array) for array in found)
+    live, broken, stuck, action, metrics, reward = (np.asarray(array) for array in found)
     if (live & broken).any():
         source = "`restart` or `start`" if broken[0].any() else "`step`"
         raise InputError(f"{source} gave a state or observation that holds NaN.")
@@ -98,6 +103,12 @@ def checked_rewards(problem: MDP, reward_range: tuple[Scalar, Scalar] | None) ->
     for what, bad in {"a NaN": np.isnan(reward), "an infinite": np.isinf(reward)}.items():
         if (live & bad).any():
             raise InputError(f"`step` gave {what} {noun}, for action {action[live & bad][0]}.")
+    for name, values in zip(problem.metrics, metrics[live].T, strict=True):
+        if not np.isfinite(values).all():
+            raise InputError(
+                f"The metric {name!r} was NaN or infinite. For a ratio, give its two parts as "
+                'metrics, and divide in `require`, as in "served / demand >= 0.95".'
+            )
     check_precision(problem, _probe)
     low, high = (-np.inf, np.inf) if reward_range is None else widened(*reward_range)
     least, most = reward[live].min(), reward[live].max()
@@ -118,12 +129,13 @@ def samples_of(problem: MDP) -> list[Sample] | None:
         found = jax.jit(_probe, static_argnums=1)(problem, SAMPLED_EPISODES)
     if is_traced(found):
         return None
-    live, _, _, actions, rewards, views = jax.device_get(found)
+    live, _, _, actions, metrics, rewards, views = jax.device_get(found)
 
     def sample(lane: int) -> Sample:
         steps = np.flatnonzero(live[:, lane])
         seen = [take((views.observation, views.mask), (step, lane)) for step in steps]
-        return Sample(seen, actions[steps, lane].reshape(len(steps), -1), rewards[steps, lane])
+        flat = actions[steps, lane].reshape(len(steps), -1)
+        return Sample(seen, flat, rewards[steps, lane], metrics[steps, lane])
 
     return list(map(sample, range(SAMPLED_EPISODES)))
 
@@ -147,18 +159,13 @@ def _probe(problem: MDP, count: int = PROBE_EPISODES) -> tuple[Any, ...]:
             state, live = carry
             now, view = noise.after(time), problem.view(state)
             action, stuck = space.uniform(now, view.mask), ~space.allows_any(view.mask)
-            successor, reward, ended = problem.transition(now, state, action)
+            successor, reward, ended, metrics = problem.measured(now, state, action)
             leaves = jax.tree.leaves((state, view.observation))
             floats = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.inexact)]
             broken = jnp.array([False, *(jnp.isnan(leaf).any() for leaf in floats)]).any()
-            return (successor, live & ~ended & (time + 1 != (problem.horizon or 0))), (
-                live,
-                broken,
-                stuck,
-                action,
-                reward,
-                view,
-            )
+            metrics = f32([]) if metrics is None else metrics
+            going = live & ~ended & (time + 1 != (problem.horizon or 0))
+            return (successor, going), (live, broken, stuck, action, metrics, reward, view)
 
         state = select(from_start, problem.draw_start(noise), problem.draw_wide(noise))
         return jax.lax.scan(step, (state, jnp.array(True)), i32(jnp.arange(PROBE_STEPS)))[1]
@@ -183,6 +190,27 @@ def _check_keys(frozen: dict[str, Frozen]) -> None:
                 f"`{name}` draws random numbers only from a constant key, so every result would be "
                 "about that one draw. Draw from the key that it is given. If the draw is meant "
                 "to be fixed, make it once, outside the function, and use the array inside."
+            )
+
+
+def _check_metrics(metrics: Any = MappingProxyType({})) -> None:
+    if not (isinstance(metrics, Mapping) and all(isinstance(name, str) for name in metrics)):
+        raise InputError(
+            "`step` must return (state, reward, terminated), and any fourth value must be a dict "
+            f'of metrics such as {{"served": served}}, not {describe(metrics)}.'
+        )
+    for name, value in metrics.items():
+        if getattr(value, "shape", None) != () or value.dtype.kind == "c":
+            raise InputError(f"The metric {name!r} must be one real number, not {describe(value)}.")
+
+
+def _check_scenario_is_used(frozen: dict[str, Frozen]) -> None:
+    for name in sorted(frozen.keys() - {"step"}):
+        key, used = frozen[name].takes[0], frozen[name].needs(lambda leaf: True)[1]
+        if all(leaf is key for leaf in used):
+            raise InputError(
+                f"`{name}` does not use its scenario, so nothing would be held out. Put the "
+                "scenario into the state that it returns, and have `step` read it there."
             )
 
 

@@ -18,6 +18,8 @@ class Fault(enum.IntFlag):
     STEP_SIZE = 16
     MASK = 32
     HOST = 64
+    METRIC = 128
+    DENOMINATOR = 256
 
 
 _MESSAGES = {
@@ -35,6 +37,11 @@ _MESSAGES = {
     Fault.REWARD: (
         "The simulator gave a reward that is NaN, infinite or outside `reward_range`. "
         "Widen the range, or mend `step`."
+    ),
+    Fault.METRIC: "A metric was NaN or infinite. Mend `step`.",
+    Fault.DENOMINATOR: (
+        "A ratio in `require` divides by a total that was negative in an episode, so its limit "
+        "could mean the opposite of what it says. Divide by one that never is."
     ),
     Fault.RETURN: (
         "An episode's return fell outside the return range. Widen `return_range` or leave it out."

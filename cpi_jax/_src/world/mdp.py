@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 
 from cpi_jax._src.base.control import xp
 from cpi_jax._src.base.errors import InputError, check_choice, check_count, check_number
-from cpi_jax._src.base.noise import LENGTH, MAX_TIME, START_SHARE, Noise, happens, uniform
+from cpi_jax._src.base.noise import CASE, LENGTH, MAX_TIME, START_SHARE, Noise, happens, uniform
 from cpi_jax._src.base.pytree import (
     Pytree,
     Scalar,
@@ -22,8 +23,10 @@ from cpi_jax._src.base.pytree import (
     static,
     take,
 )
+from cpi_jax._src.base.scenarios import Cases, Split
 from cpi_jax._src.runtime.layout import Field, Layout
 from cpi_jax._src.world.criterion import DEFAULT_WINDOW, Criterion
+from cpi_jax._src.world.requirements import Requirement
 from cpi_jax._src.world.spaces.discrete import Discrete
 from cpi_jax._src.world.spaces.space import Space
 
@@ -73,15 +76,31 @@ class Sample(NamedTuple):
     views: list[tuple[Any, Any]]
     actions: Any
     rewards: Any
+    metrics: Any = None
 
 
 class Step(NamedTuple):
-    """`faults` has each lane's `Fault` flags, or is None if steps need no check."""
+    """`faults` has each lane's `Fault` flags, or is None if steps need no check.
+
+    `metrics` is `[lanes, metrics]`, or None if the problem has none.
+    """
 
     action: jax.Array
     reward: jax.Array
     ended: jax.Array
     faults: jax.Array | None
+    metrics: jax.Array | None
+
+
+class Prices(NamedTuple):
+    """A learner is paid `price` for each requirement's excess over its `level`.
+
+    `weight` is that of one step in an episode's totals.
+    """
+
+    price: jax.Array
+    level: jax.Array
+    weight: jax.Array
 
 
 class MDP(Pytree, abc.ABC, kw_only=True):
@@ -95,6 +114,7 @@ class MDP(Pytree, abc.ABC, kw_only=True):
         time_limit: the simulator's own. A horizon that comes from it is not seen by policies.
         average: the mean per step counts, over `window` steps that follow `warm_up` steps.
         floored: bounds ignore the range of rewards, even if there is one.
+        metrics: the names of the other numbers that a step gives.
     """
 
     on_host: ClassVar[bool] = False  # Its steps are slow, and its states cannot be copied.
@@ -107,6 +127,11 @@ class MDP(Pytree, abc.ABC, kw_only=True):
     warm_up: int | None = static(default=None)
     window: int | None = static(default=None)
     floored: bool = static(default=False)
+    metrics: tuple[str, ...] = static(default=(), init=False)
+    _requirements: tuple[Requirement, ...] = static(default=(), init=False, repr=False)
+    _split: Split | None = static(default=None, init=False, repr=False)
+    _cases: Cases | None = dataclasses.field(default=None, init=False, repr=False)
+    _prices: Prices | None = dataclasses.field(default=None, init=False, repr=False)
 
     if TYPE_CHECKING:
         memory: int
@@ -208,6 +233,17 @@ class MDP(Pytree, abc.ABC, kw_only=True):
         """The same problem, with the bounds that it would have without a range."""
         return self._replace(floored=True)
 
+    def _requiring(self, require: Any) -> Self:
+        if require:
+            raise InputError("require is for a simulator or an environment, and not for a table.")
+        return self
+
+    def draw_case(self, noise: Noise) -> jax.Array:
+        """The place of a scenario. Unless others were asked for, it is one to learn on."""
+        assert self._split is not None
+        first, size, _ = self._cases or self._split.learning
+        return i32(first + i32(noise.word(CASE) >> 1) % size)
+
     def for_learning(self) -> Self:
         """An average or a time limit, as a discount that looks about as far ahead."""
         if self.counts_whole_episodes:
@@ -273,6 +309,10 @@ class MDP(Pytree, abc.ABC, kw_only=True):
     ) -> tuple[State, jax.Array, jax.Array]:
         """The next state, the float32 reward and whether the episode ended."""
 
+    def measured(self, noise: Noise, state: State, action: jax.Array) -> tuple[Any, ...]:
+        """`transition`, and then the step's metrics as a vector, or None."""
+        return *self.transition(noise, state, action), None
+
     @abc.abstractmethod
     def view(self, state: State) -> View: ...
 
@@ -318,7 +358,7 @@ class MDP(Pytree, abc.ABC, kw_only=True):
 
     def value_bounds(self) -> tuple[jax.Array, jax.Array]:
         """On the return from any step on. Near a horizon, that is near 0."""
-        low, high = self.return_bounds()
+        low, high = self.return_bounds() if self._prices is None else f32([-jnp.inf, jnp.inf])
         return (low, high) if self.horizon is None else (jnp.minimum(low, 0), jnp.maximum(high, 0))
 
     def return_width(self) -> jax.Array:

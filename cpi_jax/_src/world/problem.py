@@ -1,5 +1,6 @@
 """A problem given by a user's own JAX functions."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -9,9 +10,11 @@ import jax.numpy as jnp
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.freeze import Frozen, shapes_of
 from cpi_jax._src.base.noise import RESTART, WORLD, Noise
-from cpi_jax._src.base.pytree import f32, static
+from cpi_jax._src.base.pytree import f32, lookup, static, take
+from cpi_jax._src.base.scenarios import split_of
 from cpi_jax._src.world.checks import FEW_REWARDS, checked_rewards, flat_mask, frozen_functions
 from cpi_jax._src.world.mdp import State, View
+from cpi_jax._src.world.scenarios import as_scenarios
 from cpi_jax._src.world.simulator import Simulator
 
 
@@ -28,7 +31,8 @@ class Problem(Simulator, kw_only=True):
     The functions are checked here, on a few thousand random steps, and again during every run.
 
     Attributes:
-        step: `(key, state, action) -> (state, reward, terminated)`. It never resets.
+        step: `(key, state, action) -> (state, reward, terminated)`. It never resets. A fourth
+            value, a dict of numbers, holds metrics, which are summed like the reward.
         restart: `key -> state`, where training restarts. With a share of `start`, that is μ.
         num_actions: actions are the integers from 0 below this. With a tuple such as (5, 5, 3), an
             action is an int32 vector with one such integer for each entry.
@@ -47,19 +51,30 @@ class Problem(Simulator, kw_only=True):
         memory: as for `with_memory`.
         return_range: bounds on the return from any reachable state and action, if you
             know tighter ones than `reward_range` gives. Tighter bounds make tests cheaper.
+        scenarios: recorded data or cases, as arrays whose first axis is the scenario. `restart`
+            and `start` then take `(key, scenario)`, and claims are about new scenarios.
+        held_out: the share of them, from the end, that only the test sees. Default: a third.
     """
 
-    step: Callable[[jax.Array, State, jax.Array], tuple[State, Any, Any]] = static()
-    restart: Callable[[jax.Array], State] = static()
-    start: Callable[[jax.Array], State] | None = static(default=None)
+    step: Callable[[jax.Array, State, jax.Array], tuple[Any, ...]] = static()
+    restart: Callable[..., State] = static()
+    start: Callable[..., State] | None = static(default=None)
     observe: Callable[[State], Any] | None = static(default=None)
     action_mask: Callable[[State], Any] | None = static(default=None)
+    scenarios: Any = dataclasses.field(default=None, repr=False)
+    held_out: float | None = static(default=None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.space.mask_size and self.action_mask is not None:
             raise InputError("action_mask is for num_actions. Clip a continuous action in `step`.")
-        rewards = checked_rewards(self.frozen().with_memory(0), self.reward_range)
+        if self.scenarios is not None:
+            vars(self)["scenarios"] = as_scenarios(self.scenarios)
+        count = None if self.scenarios is None else len(jax.tree.leaves(self.scenarios)[0])
+        vars(self)["_split"] = split_of(count, self.held_out)
+        frozen = self.frozen()
+        vars(self)["metrics"] = frozen.metrics
+        rewards = checked_rewards(frozen.with_memory(0), self.reward_range)
         vars(self)["_dense"] = len(set(rewards)) > FEW_REWARDS
 
     @property
@@ -70,7 +85,10 @@ class Problem(Simulator, kw_only=True):
         if isinstance(self.step, Frozen):
             return self
         functions = self.step, self.restart, self.start, self.observe, self.action_mask
-        return self._replace(**frozen_functions(*functions, self.space))
+        scenario = () if self.scenarios is None else (take(self.scenarios, 0),)
+        frozen = frozen_functions(*functions, self.space, scenario)
+        metrics = tuple(name for named in frozen["step"].gives[3:] for name in named)
+        return self._replace(**frozen, metrics=metrics)
 
     def sealed(self) -> Self:
         frozen: Any = self.frozen()
@@ -83,24 +101,32 @@ class Problem(Simulator, kw_only=True):
 
     def draw_start(self, noise: Noise) -> State:
         code: Any = self.frozen()
-        return self._begun(noise.call(RESTART, code.start or code.restart))
+        return self._begun(noise.call(RESTART, code.start or code.restart, *self._scenario(noise)))
 
     def draw_wide(self, noise: Noise) -> State:
         code: Any = self.frozen()
-        return self._begun(noise.call(RESTART, code.restart))
+        return self._begun(noise.call(RESTART, code.restart, *self._scenario(noise)))
 
     def transition(
         self, noise: Noise, state: State, action: jax.Array
     ) -> tuple[State, jax.Array, jax.Array]:
+        return self.measured(noise, state, action)[:3]
+
+    def measured(self, noise: Noise, state: State, action: jax.Array) -> tuple[Any, ...]:
         code: Any = self.frozen()
         action = jnp.nan_to_num(action)  # That is a fault of the policy.
-        successor, reward, terminated = noise.call(WORLD, code.step, self._own(state), action)
+        successor, reward, terminated, *named = noise.call(
+            WORLD, code.step, self._own(state), action
+        )
+        metrics = (
+            jnp.stack([f32(named[0][name]) for name in self.metrics]) if self.metrics else None
+        )
         reward, successor = -f32(reward) if self.costs else f32(reward), _arrays(successor)
         if self.memory:
             seen = _flat(self.view(state).observation), f32([1]), self.space.recalled(action)
             memory = jnp.concatenate([jnp.concatenate(seen)[None], state.memory[:-1]])
             successor = Remembering(successor, memory)
-        return successor, reward, jnp.asarray(terminated)
+        return successor, reward, jnp.asarray(terminated), metrics
 
     def view(self, state: State) -> View:
         own, memory = self._own(state), state.memory if self.memory else None
@@ -108,6 +134,11 @@ class Problem(Simulator, kw_only=True):
         if self.action_mask is None:
             return View(observation, jnp.ones(self.space.mask_size, bool), memory=memory)
         return View(observation, flat_mask(self.action_mask(own)), memory=memory)
+
+    def _scenario(self, noise: Noise) -> tuple[Any, ...]:
+        if self.scenarios is None:
+            return ()
+        return (jax.tree.map(lambda leaf: lookup(leaf, self.draw_case(noise)), self.scenarios),)
 
     def _begun(self, state: State) -> State:
         state = _arrays(state)

@@ -15,6 +15,7 @@ from cpi_jax._src.base.pytree import Scalar, i32, is_traced, numpy_for, static
 from cpi_jax._src.world.checks import widened
 from cpi_jax._src.world.faults import Fault
 from cpi_jax._src.world.mdp import MDP, START_SHARES, State, View
+from cpi_jax._src.world.requirements import parsed
 from cpi_jax._src.world.spaces.product import space_of
 from cpi_jax._src.world.spaces.space import Space
 
@@ -80,6 +81,9 @@ class Simulator(MDP, abc.ABC, kw_only=True):
 
     def with_memory(self, steps: int) -> Self:
         return self._replace(memory=check_count("The steps of memory", steps, 0, LONGEST_MEMORY))
+
+    def _requiring(self, require: Any) -> Self:
+        return self._replace(_requirements=parsed(require or (), self.metrics, self.costs))
 
     def memory_width(self, inputs: int) -> int:
         """Of one remembered step: the observation's inputs, a 1, and the action."""

@@ -4,9 +4,16 @@ from typing import Any
 
 from cpi_jax._src.base.control import driven_by, xp
 from cpi_jax._src.base.pytree import Pytree, numpy_for, static
+from cpi_jax._src.base.scenarios import Split
 from cpi_jax._src.runtime.layout import Layout
 from cpi_jax._src.world.mdp import MDP
+from cpi_jax._src.world.requirements import Requirement
 from cpi_jax._src.world.table import TabularMDP
+
+COPIED = (
+    *("costs", "discount", "horizon", "warm_up", "window"),
+    *("bounded", "counts_whole_episodes", "metrics"),
+)
 
 
 class Terms(Pytree, kw_only=True):
@@ -27,6 +34,9 @@ class Terms(Pytree, kw_only=True):
     counts_whole_episodes: bool = static()
     num_states: int | None = static()
     layout: Layout | None = static()
+    metrics: tuple[str, ...] = static()
+    requirements: tuple[Requirement, ...] = static()
+    split: Split | None = static()
     discount: Any
     start_share: Any
     limits: tuple[Any, Any]
@@ -40,22 +50,15 @@ class Terms(Pytree, kw_only=True):
             even = ((weights == weights.max()) | (weights == 0)).all()
             uniform_over = even * numpy_for(weights).count_nonzero(weights)
         share = xp.where(problem.restarts_at_start(), 1, share)
-        names = (
-            "costs",
-            "horizon",
-            "warm_up",
-            "window",
-            "bounded",
-            "discount",
-            "counts_whole_episodes",
-        )
         with driven_by(None):
             layout = None if states else problem.layout
         return Terms(
-            **{name: getattr(problem, name) for name in names},
+            **{name: getattr(problem, name) for name in COPIED},
             method=method,
             num_states=states,
             layout=layout,
+            requirements=problem._requirements,
+            split=problem._split,
             start_share=share,
             limits=problem.return_limits(),
             uniform_over=uniform_over,

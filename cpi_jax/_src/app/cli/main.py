@@ -48,6 +48,16 @@ def plot(
 
 
 @app.command()
+def report(
+    directory: Annotated[Path, typer.Argument(metavar="RUN", help="A saved run.")],
+) -> None:
+    """Write a run's report, as one HTML file in its folder."""
+    from cpi_jax._src.app.pages import page
+
+    print(page.report(directory))
+
+
+@app.command()
 def export(
     model: Annotated[str, typer.Argument(metavar="RUN|MODEL", help="A saved run, or a table.")],
     file: Annotated[

@@ -37,4 +37,7 @@ Delta = Annotated[float | None, option("The chance of any false claim. Default: 
 Code = Annotated[
     list[str] | None, option("Your code that a saved run needs.", "NAME=FILE.py:FUNCTION")
 ]
+Require = Annotated[
+    list[str] | None, option('A limit to prove, such as "served / demand >= 0.95".', "TEXT")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from cpi_jax._src.app.runs.numbers import aligned
 from cpi_jax._src.app.runs.result import Evaluation, Result
-from cpi_jax._src.app.runs.wording import aligned
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.table import TabularMDP
 

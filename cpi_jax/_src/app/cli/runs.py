@@ -19,6 +19,7 @@ from cpi_jax._src.app.cli.options import (
     Json,
     Memory,
     Model,
+    Require,
     Restart,
     Seed,
     Start,
@@ -63,6 +64,7 @@ def solve(
     tune: Annotated[
         list[str] | None, option("Search a parameter of the --init rule.", "NAME=LOW:HIGH")
     ] = None,
+    require: Require = None,
     gain_from: GainFrom = None,
     start_margin: Annotated[
         float | None, option("Also certify a loss below this from the start states.", "M")
@@ -137,6 +139,7 @@ def solve(
                 budget=steps,
                 init=first,
                 tune=policies.named_bounds(tune) if tune else None,
+                require=require or (),
                 checkpoint=checkpoint,
                 progress=None if method == "exact" else progress,
             )
@@ -218,6 +221,7 @@ def certify(
     warm_up: WarmUp = None,
     window: Window = None,
     floored: Floored = False,
+    require: Require = None,
     gain_from: GainFrom = None,
     restart: Restart = "own",
     start: Start = None,
@@ -246,6 +250,7 @@ def certify(
             delta=0.05 if delta is None else delta,
             seed=seed,
             gain_from=gain_from or "start",
+            require=require or (),
         )
     text = f"{report.describe_model(model, problem)}\n\n{found}"
     print(json.dumps(found.to_dict(), allow_nan=False) if as_json else text)

@@ -33,6 +33,14 @@ def configure_jax() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
+def remember_tests() -> None:
+    """Keep the ledger of tests on held-out scenarios from one command to the next."""
+    from cpi_jax._src.app.runs.held_out import ledger
+
+    if cache := _private_cache():
+        ledger.keep_in(cache / "held-out")
+
+
 def _private_cache() -> Path | None:
     """Whoever can write to the cache can run code as its user, so it must be the user's alone."""
     try:

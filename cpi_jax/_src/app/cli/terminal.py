@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from cpi_jax._src.app.cli.runtime import configure_jax
+from cpi_jax._src.app.cli.runtime import configure_jax, remember_tests
 
 
 @contextlib.contextmanager
@@ -17,6 +17,7 @@ def working() -> Iterator[None]:
         print(f"warning: {message}", file=sys.stderr)
 
     configure_jax()
+    remember_tests()
     with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
         warnings.showwarning = show
         yield

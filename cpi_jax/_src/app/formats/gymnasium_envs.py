@@ -1,19 +1,22 @@
 """Any Gymnasium environment: as the table that it publishes, or else as it runs."""
 
 import contextlib
+import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from cpi_jax._src.base.errors import InputError, import_extra
 from cpi_jax._src.base.reach import Generators, is_environment
+from cpi_jax._src.base.scenarios import split_of
 from cpi_jax._src.world.build import Listing, Outcomes
 from cpi_jax._src.world.gymnax_envs import pendulum_range
 from cpi_jax._src.world.host.environment import NO_LONG_RUN, Environment
 from cpi_jax._src.world.host.examination import examine, time_limit
 from cpi_jax._src.world.host.gymnasium_spaces import layout_of, mask_convention
+from cpi_jax._src.world.host.metering import Metering
 from cpi_jax._src.world.host.player import Recipe, Restart
 from cpi_jax._src.world.host.replay import layers_of
 from cpi_jax._src.world.host.runner import Runner
@@ -42,12 +45,15 @@ def from_gymnasium(
     return_range: tuple[float, float] | None = None,
     restart: Restart | None = None,
     independent: bool = False,
+    metrics: Any = None,
+    scenarios: Sequence[Any] | None = None,
+    held_out: float | None = None,
     **options: Any,
 ) -> Any:
     """A problem from an environment's id, a function that makes one, or the object itself.
 
     One whose steps only read the table that it publishes is a `TabularMDP`, unless you give a
-    range or a restart. With an id, a discount lifts a table's time limit.
+    range, a restart, metrics or scenarios. With an id, a discount lifts a table's time limit.
 
     Args:
         env: such as "CartPole-v1".
@@ -58,12 +64,20 @@ def from_gymnasium(
         restart: `(env, seed) -> (observation, info)`, which begins an episode from μ. Default: the
             environment's own `reset`, which is always D.
         independent: you vouch that episodes are independent, although no seed decides them.
+        metrics: keys of each step's `info`, or a function of `(info)` or of `(env, info)` that
+            returns a dict of numbers. They are summed like the reward.
+        scenarios, held_out: a list of `options` for `reset`, and the share of them, from the end,
+            that only the test sees. Default: a third. A `restart` gets one as a third argument.
         options: for `gymnasium.make`, with an id.
 
     Returns:
         A problem for `solve`, `certify`, `evaluate` and `sweep`.
     """
-    make = _maker(env, options)
+    make, metering = _maker(env, options), Metering.of(metrics)
+    if not isinstance(scenarios, list | tuple | None):
+        raise InputError(f"scenarios must be a list of options for `reset`, not {scenarios!r}.")
+    split = split_of(None if scenarios is None else len(scenarios), held_out)
+    is_restated = costs or reward_range or return_range or restart or metering.is_used or split
     with Generators().kept(), contextlib.ExitStack() as stack:
         first, second = (make(), make()) if make else (env, env)
         if not is_environment(first):
@@ -72,15 +86,22 @@ def from_gymnasium(
             make = None
         for each in (first, second) if make else ():
             stack.callback(each.close)
-        if _is_its_table(first) and not (costs or reward_range or return_range or restart):
+        if _is_its_table(first) and not is_restated:
             is_registered = isinstance(env, str) and "max_episode_steps" not in options
             return _as_table(first, discount, horizon, average, may_lift=is_registered)
         if reward_range is None and not costs and _is_as_shipped(first):
             reward_range = KNOWN_RANGES.get(type(first.unwrapped).__name__, lambda _: None)(
                 first.unwrapped
             )
-        ways = layout_of(first), mask_convention(first), independent
-        recipe = Recipe(make, None if make else first, restart, *ways)
+        ways = layout_of(first), mask_convention(first), independent, metering
+        recipe = Recipe(
+            make,
+            None if make else first,
+            restart,
+            *ways,
+            copy.deepcopy(tuple(scenarios or ())),
+            split,
+        )
 
     by_limit = horizon == "limit"
     found = examine(recipe, must_end=discount is None and not average and (by_limit or not horizon))

@@ -18,8 +18,8 @@ from cpi_jax._src.methods.driver import Run
 def plot(found: Result | Run | Sweep | str | os.PathLike[str], /) -> dict[str, Figure]:
     """The figures that apply to a result, a sweep or the folder of either, by name.
 
-    For a run: "returns", "step_sizes", "gains" and "occupancy". For a sweep: "scores", "problems",
-    "improvement", "profiles", "sensitivity", "curves" and "losses".
+    For a run: "returns", "occupancy", and after several updates "step_sizes" and "gains". For a
+    sweep: "scores", "problems", "improvement", "profiles", "sensitivity", "curves" and "losses".
 
     Args:
         found: what `solve`, `run` or `sweep` returns, or its folder.

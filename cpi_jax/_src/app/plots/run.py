@@ -17,8 +17,8 @@ def run_figures(result: Result) -> dict[str, Figure]:
     alphas, gains = _column(result, "alpha"), _column(result, "gain_at_least")
     drawings = {
         "returns": (_draw_returns, np.isfinite(getattr(result, f"{_source(result)}_return"))),
-        "step_sizes": (_draw_step_sizes, np.isfinite(alphas).any()),
-        "gains": (_draw_gains, np.isfinite(gains).any()),
+        "step_sizes": (_draw_step_sizes, np.isfinite(alphas).sum() > 1),
+        "gains": (_draw_gains, np.isfinite(gains).sum() > 1),
         "occupancy": (_draw_occupancy, result.occupancy is not None),
     }
     figures = {}

@@ -3,8 +3,10 @@
 import math
 
 from cpi_jax._src.app.runs.hidden_state import hides_state
+from cpi_jax._src.app.runs.measures import limits_of
 from cpi_jax._src.app.runs.result import Result, in_units
 from cpi_jax._src.app.runs.wording import gain_noun
+from cpi_jax._src.gate.measures import Measured
 from cpi_jax._src.gate.state import Setback
 from cpi_jax._src.interfaces.algorithm import Review
 from cpi_jax._src.world.checks import samples_of
@@ -43,8 +45,10 @@ SETBACKS = {
 }
 
 
-def advise(problem: MDP, review: Review, result: Result, budget: int) -> str:
-    why = _cause(problem, review, result, budget)
+def advise(
+    problem: MDP, review: Review, result: Result, budget: int, measured: Measured | None
+) -> str:
+    why = _unmet(problem, result, measured) or _cause(problem, review, result, budget)
     if review.broken:
         why += (
             f" Proposals rejected for NaN or an action that is not allowed: {review.broken}. "
@@ -55,6 +59,23 @@ def advise(problem: MDP, review: Review, result: Result, budget: int) -> str:
     if review.has_candidate and review.gain > 0:
         why += " The unproved policy is the result's `candidate`, which `certify` can test."
     return why
+
+
+def _unmet(problem: MDP, result: Result, measured: Measured | None) -> str | None:
+    """Of a candidate that was tested, and failed on a requirement."""
+    if measured is None or not measured.samples or result.stop_reason in ENDED_FIRST:
+        return None
+    limits = zip(limits_of(problem._requirements, measured), measured.slacks, strict=True)
+    for limit, slack in limits:
+        if limit.after.verdict == "met":
+            continue
+        found = f"The best candidate was not shown to meet {limit.text!r}"
+        found += f", where it had about {limit.after.value or 0:.4g}."
+        if slack.seen.mean[1] > 0:
+            more = "scenarios" if problem._split else "steps"
+            return f"{found} That may be enough, but a test needs more {more} to show it."
+        return f"{found} Perhaps no policy can. Loosen the limit, or try a larger budget."
+    return None
 
 
 def _may_hide_state(problem: MDP) -> bool:
@@ -95,6 +116,14 @@ def _cause(problem: MDP, review: Review, result: Result, budget: int) -> str:
         return (
             f"{found}, which may be mere noise. Either the first policy is nearly the best, or "
             f"the learner needs {SEARCH}."
+        )
+    if (
+        problem._split
+        and (result.certificate and result.certificate.scenarios) == problem._split.testing.size
+    ):
+        return (
+            f"{found}, which the {problem._split.testing.size:,} held-out scenarios could not "
+            "show. More steps will hardly help: a test needs more scenarios, or shorter ones."
         )
     why = (
         f"{found}, but a test would need about {steps:.1e} steps to show it. Try a budget of "

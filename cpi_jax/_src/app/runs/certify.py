@@ -2,11 +2,14 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 
 from cpi_jax._src.app.runs.compiled import Compiler
 from cpi_jax._src.app.runs.evaluate import own_key
+from cpi_jax._src.app.runs.held_out import counting, ledger
+from cpi_jax._src.app.runs.measures import metrics_of
 from cpi_jax._src.app.runs.report import certificate_of, with_assumptions
 from cpi_jax._src.app.runs.result import Comparison
 from cpi_jax._src.base.control import driven_by
@@ -19,6 +22,7 @@ from cpi_jax._src.gate.testing import Aim, Claim, Finding, test
 from cpi_jax._src.gate.world import World
 from cpi_jax._src.interfaces.algorithm import Claims
 from cpi_jax._src.methods.cpi import SOURCES
+from cpi_jax._src.methods.provable import check_provable
 from cpi_jax._src.policies.coerce import PolicyLike, as_policy, as_problem
 from cpi_jax._src.world.faults import forget, raise_caught, raise_for_faults
 from cpi_jax._src.world.mdp import MDP
@@ -38,6 +42,7 @@ def certify(
     delta: float = 0.05,
     seed: int = 0,
     gain_from: str = "start",
+    require: str | Sequence[str] = (),
 ) -> Comparison:
     """Test whether `candidate` gains more than `margin` over `baseline`.
 
@@ -53,17 +58,21 @@ def certify(
         delta: the probability that the verdict or either bound is false. If you test k candidates
             and keep one that passes, that is kδ.
         gain_from: where episodes begin: "start", as real ones do, or "restart".
+        require: limits that the candidate must also be shown to meet, as for `solve`.
 
     Returns:
         A `Comparison`, whose `verdict` is "better", "worse" or "undecided".
     """
-    problem = as_problem(problem, baseline, candidate)
+    problem = as_problem(problem, baseline, candidate)._requiring(require)
     policies = [as_policy(problem, baseline), as_policy(problem, candidate)]
     problem.require_samplable()
     margin, delta = check_number("margin", margin), check_number("delta", delta, 1e-30, 1, "[)")
     usual = HOST_BUDGET if problem.on_host else BUDGET
     budget = check_count("budget", usual if budget is None else budget, 1, LARGEST)
     gain_from = check_choice("gain_from", gain_from, SOURCES)
+    if gain_from != "start" and problem._requirements:
+        raise InputError('Requirements are about real episodes, so they need gain_from="start".')
+    check_provable(World(problem), budget, delta)
     forget()
     with problem.in_use(), driven_by(Compiler((problem, policies), budget)):
         world, meter = World(problem), Meter.of(own_key(seed, "certify", policies), budget)
@@ -82,9 +91,8 @@ def certify(
 
     verdict, doubt = _verdict(found, margin)
     lower, floor = max(float(found.lower[0]), -farthest), found.floor
-    claims = Claims(
-        delta, lower, gain_from=gain_from, floor=floor.level, unseen_share=floor.unseen_share
-    )
+    floors = {"floor": floor.level, "unseen_share": floor.unseen_share}
+    claims = Claims(delta, lower, gain_from=gain_from, **floors, _measured=found.measured)
     if gain_from == "start" or terms.start_share == 1:
         claims = claims._replace(
             start_gain_at_least=lower,
@@ -96,11 +104,18 @@ def certify(
     for note in doubt:
         warnings.warn(note, stacklevel=2)
     pairs, open_ = int(found.outlook.gains.samples), verdict == "undecided" and not doubt
+    certificate = with_assumptions(certificate_of(terms, claims, updates=None), problem, policies)
+    if certificate.scenarios:
+        certificate = counting(
+            certificate, ledger.enter(problem, delta, [certificate, found.value])
+        )
+    open_ &= certificate.scenarios is None and found.lower[0] <= margin
     return Comparison(
         verdict=verdict,
-        certificate=with_assumptions(
-            certificate_of(terms, claims, updates=None), problem, policies
-        ),
+        certificate=certificate,
+        metrics=metrics_of(terms.metrics, found.measured)
+        if claims.start_gain_at_least == lower
+        else None,
         margin=margin,
         gain=float(found.value[0]) if pairs else None,
         gain_at_most=min(float(found.upper[0]), farthest),
@@ -117,6 +132,8 @@ def _verdict(found: Finding, margin: float) -> tuple[str, tuple[str, ...]]:
     long_run, worse = found.long_run, found.upper[0] < margin
     if found.holds:
         return "better", ()
+    if found.measured and any(slack.upper[1] < 0 for slack in found.measured.slacks):
+        return "worse", ()
     if long_run is None or (worse and long_run.mirrored().bears_out(-margin)):
         return "worse" if worse else "undecided", ()
     agrees = not worse and (found.value[0] <= margin or long_run.bears_out(margin))

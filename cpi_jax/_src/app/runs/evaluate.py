@@ -9,6 +9,8 @@ import jax
 import numpy as np
 
 from cpi_jax._src.app.runs.compiled import Compiler
+from cpi_jax._src.app.runs.held_out import ledger
+from cpi_jax._src.app.runs.measures import metrics_of
 from cpi_jax._src.app.runs.result import (
     Evaluation,
     counted_steps_of,
@@ -28,6 +30,7 @@ from cpi_jax._src.estimators.estimate import check_delta, check_rollouts, gather
 from cpi_jax._src.exact import finite, solver
 from cpi_jax._src.gate.long_run import ERRORS, LONG_RUN_SHARE, look_ahead
 from cpi_jax._src.gate.tally import Tally
+from cpi_jax._src.gate.testing import PLANNED
 from cpi_jax._src.gate.world import World
 from cpi_jax._src.policies.coerce import PolicyLike, as_policy, as_problem, as_table
 from cpi_jax._src.policies.policy import Policy
@@ -61,7 +64,7 @@ def evaluate(
             numbers. "uniform" names the uniform policy.
         horizon: count only this many steps, in place of the problem's own horizon.
         rollouts: how many from each distribution. Default: 10,000, or 1,000 on a Gymnasium
-            environment. A table is then evaluated exactly.
+            environment. A table is then evaluated exactly. Held-out scenarios share them.
         delta: the probability that any of the intervals misses.
 
     Returns:
@@ -84,6 +87,8 @@ def evaluate(
         with problem.in_use():
             world = world_for(problem, rollouts)
             found = sampled(world, policies, seed, check_delta(delta), effort, count=rollouts)
+        if problem._split and baseline is not None:
+            ledger.enter(problem, delta, found.to_dict())
     for note in found.warnings:
         warnings.warn(note, stacklevel=2)
     return found
@@ -117,10 +122,18 @@ def sampled(
             drifting = problem.average and name == "start"
             meter = Meter.of(key, int(own / (1 + LONG_RUN_SHARE)) if drifting else own)
             source, share = world.source(start=name == "start"), delta / (2 * len(policies))
-            tally, meter = gather_fixed(world, policies, source, meter, count, share)
+            episodes = min(
+                count, PLANNED * float(meter.left) / (len(policies) * world.episode_steps)
+            )
+            source = world.by_scenario(source, episodes)
+            wanted = world.most_pairs if world.has_scenarios else count
+            tally, meter = gather_fixed(world, policies, source, meter, wanted, share)
             raise_for_faults(meter.faults)
             value = np.where(tally.episodes > 0, tally.seen.mean, np.nan)
             known[name] = figures_of(problem, name, value, tally.lower, tally.upper, tally.ended)
+            if name == "start" and tally.measures is not None:
+                fields["metrics"] = metrics_of(problem.metrics, tally.measures.found(1))
+                fields["scenarios"] = int(tally.episodes) if world.has_scenarios else None
             if drifting:
                 drift, meter = _drift(world, policies, tally, meter._replace(limit=Count.of(own)))
                 fields["warnings"] += drift

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 from typing import Any
 
+import cloudpickle
 import jax
 import numpy as np
 
@@ -34,6 +35,7 @@ def settings_of(problem: MDP, algorithm: Any) -> dict[str, Any]:
         }
         | stated_terms(problem)
         | ({"time_limit": True} if problem.time_limit else {})
+        | ({"require": [x.text for x in problem._requirements]} if problem._requirements else {})
     )
 
 
@@ -47,6 +49,7 @@ def stated_terms(problem: MDP) -> dict[str, Any]:
     names = "horizon", "average", "warm_up", "window"
     terms = {name: getattr(problem, name) for name in names} | {"floored": not problem.bounded}
     terms["memory"] = problem.memory or None
+    terms["held_out"] = problem._split and problem._split.testing.size
     terms["costs"] = problem.costs and not isinstance(problem, TabularMDP)
     return {
         name: value for name, value in terms.items() if value is not None and value is not False
@@ -88,6 +91,8 @@ def digest_of(problem: MDP, first: Policy) -> Digest:
         return {"hash": _hash_table(problem, first), "terms": stated_terms(problem)}
     if isinstance(problem, Environment):  # Its code may be mended, if it behaves as it did.
         spaces, findings = repr(problem.layout).encode(), problem.runner.findings
+        spaces += b"".join(map(str.encode, problem.metrics))
+        spaces += cloudpickle.dumps(findings.recipe.scenarios) if problem._split else b""
         moments = [moment for episode in findings.witnesses for moment in episode.moments]
         inputs = np.array([problem.layout.inputs(moment.observation) for moment in moments])
         numbers = inputs, np.array([moment.outcome for moment in moments])

@@ -9,8 +9,10 @@ import jax
 import numpy as np
 
 from cpi_jax._src.app.runs.advice import NO_SIGNAL, advise, lacks_signal
+from cpi_jax._src.app.runs.episodes import steps_to_show
 from cpi_jax._src.app.runs.evaluate import exactly, figures_of, sampled
 from cpi_jax._src.app.runs.identity import settings_of, tuning_of
+from cpi_jax._src.app.runs.measures import finite, limits_of, metrics_of
 from cpi_jax._src.app.runs.result import (
     Certificate,
     Evaluation,
@@ -24,8 +26,10 @@ from cpi_jax._src.app.runs.result import (
 )
 from cpi_jax._src.base.count import Count
 from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.base.freeze import frozen_in
+from cpi_jax._src.base.freeze import constants_in, frozen_in
 from cpi_jax._src.base.pytree import is_traced, take
+from cpi_jax._src.base.records import longest_record
+from cpi_jax._src.gate.measures import Measured
 from cpi_jax._src.gate.world import World
 from cpi_jax._src.interfaces.algorithm import REPORT_SHARE, REPORT_STEPS, Claims, Stop
 from cpi_jax._src.methods.driver import Inputs, Run
@@ -43,6 +47,10 @@ AS_GIVEN = "The rule has no reset, so each episode began with its memory as you 
 WAS_RESET = "Each episode began with the rule's own reset()."
 ENDS = "Once an episode has ended, each later step of the window counts as 0."
 LIFTED = "Episodes go on past the environment's time limit of {:,} steps."
+RECORD = (
+    "The simulator holds an array of {:,} entries. If that is recorded data, the claim is about "
+    "that array, and not about new data. To hold some of it out, give it as scenarios."
+)
 CONTRADICTION = (
     "The final evaluation found less gain than was claimed. If the assumptions hold, that "
     "happens in under a share δ of runs. Do not rely on this run, and check that your functions "
@@ -54,7 +62,8 @@ def keeping_steps_to_report(inputs: Inputs) -> Inputs:
     """With a budget that leaves enough for `result_of`."""
     problem, algorithm, _, budget, _ = inputs
     share = 0 if isinstance(problem, TabularMDP) else algorithm._report_share(problem)
-    return inputs._replace(budget=Count.of(int(budget) - int(share * int(budget))))
+    kept = int(share * int(budget)) + steps_to_show(problem, int(budget))
+    return inputs._replace(budget=Count.of(int(budget) - kept))
 
 
 def result_of(inputs: Inputs, run: Run, returns: Returns | None, seed: int, budget: int) -> Result:
@@ -66,19 +75,25 @@ def result_of(inputs: Inputs, run: Run, returns: Returns | None, seed: int, budg
     if isinstance(problem, TabularMDP):
         report = exactly(problem, policies[:1] if unchanged else policies)
     else:
-        steps = min(budget - result.simulator_steps, REPORT_STEPS * budget)
+        left = budget - result.simulator_steps - steps_to_show(problem, budget)
+        steps = min(max(left, 0), REPORT_STEPS * budget)
         if result.stop_reason == "interrupted":  # The lost round's steps are unknown.
             steps = 0
         delta = REPORT_SHARE / 2 * certificate.delta if certificate else 0.05
-        world = World(problem, getattr(algorithm, "block_size", World.block))
+        world = World(problem._requiring(()), getattr(algorithm, "block_size", World.block))
         known = {} if review is None else _tested_figures(inputs, run, unchanged)
         report = sampled(world, policies, seed, delta, budget, steps=steps, known=known)
+        if result.metrics or report.scenarios is None:
+            tested = result.metrics or report.metrics, certificate and certificate.scenarios
+            report = dataclasses.replace(
+                report, metrics=tested[0], scenarios=tested[1] or report.scenarios
+            )
 
     advice, notes = None, report.warnings + _start_warnings(report, certificate)
     if unchanged:
         report = _without_gain(report)
         assert review is not None
-        advice = advise(problem, review, result, budget)
+        advice = advise(problem, review, result, budget, run.certificate._measured)  # type: ignore[union-attr]
         notes += (NO_SIGNAL,) * lacks_signal(problem, review)
     elif certificate is not None and _contradicts(report, certificate):
         notes += (CONTRADICTION,)
@@ -109,6 +124,9 @@ def unevaluated(run: Run, returns: Returns | None = None) -> Result:
         candidate=run._for_users(review.candidate) if review and review.has_candidate else None,
         stop_reason=(Stop.INTERRUPTED if stop == Stop.RUNNING else stop).name.lower(),
         simulator_steps=int(run.simulator_steps),
+        metrics=metrics_of(terms.metrics, claims._measured, not updates)
+        if claims and certified
+        else None,
         certificate=certificate_of(terms, claims, updates) if claims and certified else None,
         history=tuple(_update(run, index, returns) for index in range(int(run.updates))),
         settings={"budget": int(run.state.meter.limit), "discount": float(terms.discount)},
@@ -141,32 +159,47 @@ def curve_of(terms: Any, run: Run) -> dict[str, np.ndarray]:
 
 
 def certificate_of(terms: Terms, claims: Claims, updates: int | None) -> Certificate:
-    gain, unseen = float(claims.gain_at_least), _finite(claims.unseen_share)
+    gain, unseen = float(claims.gain_at_least), finite(claims.unseen_share)
     optional = "start_gain_at_least", "first_order_gain_at_most", "floor", "start_floor"
     return Certificate(
         delta=float(str(claims.delta)),  # The shortest decimal that is this float32.
         gain_at_least=gain,
         gain_from=claims.gain_from,
-        **{name: _finite(getattr(claims, name)) for name in (*optional, "start_unseen_share")},  # type: ignore[arg-type]
-        start_loss_at_most=_finite(float(str(claims.start_loss_at_most))),
+        **{name: finite(getattr(claims, name)) for name in (*optional, "start_unseen_share")},  # type: ignore[arg-type]
+        start_loss_at_most=finite(float(str(claims.start_loss_at_most))),
         updates=updates,
         restart=terms.describe_restart(),
         return_range=in_units(terms, tuple(map(float, terms.limits))) if terms.bounded else None,
         evidence=evidence_of(terms),
         unseen_share=unseen,
         break_even=gain / unseen if unseen and gain > 0 else None,
-        counted_steps=counted_steps_of(terms),
+        counted_steps=counted_steps_of(terms, bool(terms.requirements)),
         whole_episodes=terms.counts_whole_episodes,
         looked_ahead=int(claims.looked_ahead) if claims.looked_ahead > 0 else None,
+        requirements=limits_of(terms.requirements, claims._measured, updates == 0),
+        **(_scenario_claims(claims._measured, updates != 0) if terms.split else {}),
         **terms_of(terms),
     )
+
+
+def _scenario_claims(measured: Measured | None, is_new: bool) -> dict[str, Any]:
+    if measured is None or not measured.samples:
+        return {}
+    won = float(measured.won.lower) if measured.won and is_new else None
+    return {
+        "scenarios": int(measured.samples),
+        "repeats": int(measured.repeats),
+        "share_won_at_least": won,
+    }
 
 
 def with_assumptions(certificate: Certificate, problem: MDP, policies: Any) -> Certificate:
     rules = [code.rule for code in frozen_in(policies) if isinstance(code, PythonRule)]
     findings = problem.runner.findings if isinstance(problem, Environment) else None
     limit = problem._lifted_limit if isinstance(problem, TabularMDP) else 0
+    record = findings.record if findings else longest_record(constants_in(problem))
     assumed = {
+        RECORD.format(record): record > 0 and problem._split is None,
         VOUCHED: bool(findings and findings.recipe.independent),
         AS_GIVEN: any(rule.memory.is_used and not rule.reset for rule in rules),
         WAS_RESET: any(rule.reset for rule in rules),
@@ -183,13 +216,15 @@ def _tuning(run: Run) -> Tuning:
     returned = "first" if _keeps_first_policy(run) else "network" if policy.size else "rule"
     rule: Any = policy.first if returned == "rule" else review.tuned
     written = rule.parameters.written()
-    return Tuning(written, rule.values or written, returned, *map(_finite, review.rivals))
+    return Tuning(written, rule.values or written, returned, *map(finite, review.rivals))
 
 
 def _keeps_first_policy(run: Run) -> bool:
     """Whether the gate proved nothing of what it found."""
     claims = run.certificate
-    return run._review is not None and claims is not None and not claims.gain_at_least > 0
+    if run._review is None or claims is None:
+        return False
+    return not (claims.gain_at_least > 0 or claims._is_excused)
 
 
 def _update(run: Run, index: int, returns: Returns | None) -> Update:
@@ -202,11 +237,11 @@ def _update(run: Run, index: int, returns: Returns | None) -> Update:
         simulator_steps=int(entry.simulator_steps),
         start_return=in_units(terms, float(start_return)),
         restart_return=in_units(terms, float(restart_return)),
-        alpha=_finite(entry.alpha),
-        gain_at_least=_finite(entry.gain_at_least),
+        alpha=finite(entry.alpha),
+        gain_at_least=finite(entry.gain_at_least),
         over="first" if entry.over_first else "previous",
         gain_from="start" if entry.from_start else "restart",
-        floor=_finite(entry.floor),
+        floor=finite(entry.floor),
     )
 
 
@@ -261,12 +296,9 @@ def _contradicts(report: Evaluation, certificate: Certificate) -> bool:
 def _start_warnings(report: Evaluation, certificate: Certificate | None) -> tuple[str, ...]:
     gain, interval = report.start_gain or 0.0, report.start_gain_interval
     shown = certificate is not None and (certificate.start_gain_at_least or -1) >= 0
+    shown |= bool(certificate and certificate.requirements)  # Its price is in the verdict.
     if shown or not gain < -1e-6 * abs(report.start_return):
         return ()
     verb = "is" if interval is None or interval[1] < 0 else "may be"
     worse = f"{verb} worse than the first, by about {-gain:.4g}"
     return (f"From the start distribution the new policy {worse}.",)
-
-
-def _finite(value: Any) -> float | None:
-    return float(value) if value is not None and math.isfinite(value) else None

@@ -1,12 +1,14 @@
 """What a run returns to the user: plain numbers, in their own units."""
 
 import dataclasses
+import importlib
 import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cpi_jax._src.app.runs import wording
+from cpi_jax._src.app.runs.measures import Interval, Limit, Metric
 from cpi_jax._src.base.errors import InputError, check_count
 from cpi_jax._src.gate.world import COUNTED_TAIL
 from cpi_jax._src.methods.driver import Curve
@@ -24,8 +26,6 @@ from cpi_jax._src.world.terms import Terms
 
 if TYPE_CHECKING:
     import pandas
-
-Interval = tuple[float, float]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,6 +53,10 @@ class Certificate:
         assumptions: sentences on what else it rests on, for this problem and these policies.
         counted_steps: the steps of a discounted return that floored evidence is about.
         looked_ahead: under an average, the length of the episodes that did not contradict it.
+        requirements: for each, its `text`, and a `value` and a `verdict` both `before` and `after`.
+        scenarios, repeats: how many held-out scenarios were tested, and the episodes on each.
+        share_won_at_least: with too few of them for a mean, the share of new ones that gain.
+        tests_on_scenarios: how many tests are known to have used them. `delta` is the sum of all.
     """
 
     delta: float
@@ -78,6 +82,11 @@ class Certificate:
     looked_ahead: int | None = None
     whole_episodes: bool = False
     assumptions: tuple[str, ...] = ()
+    requirements: tuple[Limit, ...] = ()
+    scenarios: int | None = None
+    repeats: int | None = None
+    share_won_at_least: float | None = None
+    tests_on_scenarios: int = 1
 
     def __str__(self) -> str:
         return wording.describe_certificate(self)
@@ -135,6 +144,8 @@ class Evaluation:
     Attributes:
         start_return, restart_return: J_D and J_μ: from the start and the restart distribution.
         start_gain, restart_gain: over the baseline. Each of these four has an `_interval`.
+        metrics: for each by name, its mean `before` and `after`, each with an `_interval`.
+        scenarios: how many held-out scenarios the figures are from.
         warnings: sentences on anything that casts doubt on these figures.
         objective: "reward", or "cost". Returns and values are then expected costs, and a gain is
             a saving.
@@ -162,6 +173,8 @@ class Evaluation:
     restart_return_interval: Interval | None = None
     start_gain_interval: Interval | None = None
     restart_gain_interval: Interval | None = None
+    metrics: dict[str, Metric] | None = None
+    scenarios: int | None = None
     evaluation_steps: int = 0
     objective: str = "reward"
     horizon: int | None = None
@@ -261,6 +274,8 @@ class Result(Evaluation):
     candidate: Policy | None = dataclasses.field(default=None, repr=False)
     _curve: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
     _rule_record: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
+    _episodes: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, repr=False)
+    _tests: list[dict[str, Any]] = dataclasses.field(default_factory=list, repr=False)
     _rules: dict[int, Rule] = dataclasses.field(default_factory=dict, repr=False)
 
     @property
@@ -327,15 +342,18 @@ class Result(Evaluation):
         return pandas.DataFrame(self._curve, columns=list(Curve.__dataclass_fields__))
 
     def to_dict(self) -> dict[str, Any]:
-        fields = self._json_fields(
-            omit=("policy", "occupancy", "candidate", "_curve", "_rule_record", "_rules")
-        )
+        private = [name for name in vars(self) if name.startswith("_")]
+        fields = self._json_fields(omit=("policy", "occupancy", "candidate", *private))
         certificate = self.certificate and self.certificate._to_dict()
         fields |= {"parameters": plain(self.parameters)} if self.tuning else {}
         return fields | {"certificate": certificate, "has_candidate": self.candidate is not None}
 
     def __str__(self) -> str:
         return wording.describe_result(self)
+
+    def _repr_html_(self) -> str:
+        # The page is drawn from a result, so it cannot be imported before this.
+        return importlib.import_module("cpi_jax._src.app.pages.page").framed(self)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -344,12 +362,14 @@ class Comparison:
 
     Attributes:
         verdict: "better" if the gain is shown to exceed `margin`, "worse" if it is shown to fall
-            short of it, and otherwise "undecided".
+            short of it, and otherwise "undecided". To be "better" the candidate must also be shown
+            to meet every requirement, and if it is shown to break one it is "worse".
         certificate: its `gain_at_least` holds whatever the verdict, together with `gain_at_most`.
         gain: an estimate. With a range it leans towards the verdict, since the test stops there.
         ceiling: for floored evidence, what `gain_at_most` counts any rarer, larger gain as.
         pairs: how many pairs of episodes were run.
         steps_needed: if undecided, about how many steps a verdict would take.
+        metrics: as for an `Evaluation`.
     """
 
     verdict: str
@@ -361,6 +381,7 @@ class Comparison:
     simulator_steps: int
     steps_needed: float | None
     ceiling: float | None = None
+    metrics: dict[str, Metric] | None = None
     warnings: tuple[str, ...] = ()
 
     def __str__(self) -> str:
@@ -386,10 +407,10 @@ def evidence_of(problem: MDP | Terms) -> str:
     return Evidence.label if problem.bounded else Floored.label
 
 
-def counted_steps_of(problem: MDP | Terms) -> int | None:
+def counted_steps_of(problem: MDP | Terms, has_requirements: bool = False) -> int | None:
     """Where a sampled return is cut, if it is discounted and has no range to bound its tail."""
     has_end = problem.horizon or problem.window or problem.counts_whole_episodes
-    if problem.bounded or has_end:
+    if has_end or (problem.bounded and not has_requirements):
         return None
     return math.ceil(math.log(COUNTED_TAIL) / math.log(max(float(problem.discount), 1e-9)))
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,9 @@ import jax
 from cpi_jax._src.app.runs.checkpoint import Checkpoint
 from cpi_jax._src.app.runs.compiled import Compiler
 from cpi_jax._src.app.runs.diagnostics import diagnose
+from cpi_jax._src.app.runs.episodes import with_episodes
 from cpi_jax._src.app.runs.exact import Exact, solve_exactly
+from cpi_jax._src.app.runs.held_out import counting, ledger
 from cpi_jax._src.app.runs.progress import watching
 from cpi_jax._src.app.runs.report import curve_of, keeping_steps_to_report, result_of
 from cpi_jax._src.app.runs.result import Result
@@ -42,6 +44,7 @@ def solve(
     budget: float | None = None,
     init: PolicyLike = None,
     tune: Mapping[str, Any] | None = None,
+    require: str | Sequence[str] = (),
     checkpoint: str | os.PathLike[str] | None = None,
     progress: Callable[[int, int, int], None] | None = None,
     callback: Callable[[dict[str, float]], None] | None = None,
@@ -59,6 +62,8 @@ def solve(
             table. Default: uniform.
         tune: bounds for parameters of the rule `init`, as in `{"level": (10, 40)}`. They are tuned
             first, and then a network goes on from that rule if the budget allows.
+        require: limits that the policy must be shown to meet, such as "served / demand >= 0.95",
+            "overtime <= baseline + 1" or "P(cost > 500) <= 0.01". The names are those of metrics.
         checkpoint: a file in which to keep the run's state. The same call then resumes from it.
             On a CPU and a JAX simulator or table, it ends as an undisturbed one would.
         progress: called after every round with the steps spent, the budget and the updates made.
@@ -72,8 +77,10 @@ def solve(
     algorithm = CPI() if algorithm is None else algorithm
     key_of(seed)  # A bad seed is refused before any work.
     if isinstance(algorithm, Exact):
-        if tune is not None:
-            raise InputError("tune is for the method cpi, not exact.")
+        if tune is not None or require:
+            raise InputError(
+                f"{'require' if require else 'tune'} is for the method cpi, not exact."
+            )
         given = {"budget": budget, "seed": seed or None, "checkpoint": checkpoint}
         for name, value in (given | {"progress": progress, "callback": callback}).items():
             if value is not None:
@@ -82,7 +89,7 @@ def solve(
     check_algorithm(algorithm)
     problem = as_problem(problem)
     budget = algorithm.default_budget(problem) if budget is None else budget
-    inputs = driver.inputs_of(problem, algorithm, init, budget, tune)
+    inputs = driver.inputs_of(problem, algorithm, init, budget, tune, require)
     kept = Checkpoint(checkpoint, inputs, seed) if checkpoint else None
     with problem.in_use():
         result = _solved(inputs, seed, kept, progress, callback)
@@ -124,6 +131,7 @@ def _solved(
                 state = inputs.algorithm._interrupted(inputs.problem, state)
             run = driver.summed_up(inputs, now._replace(state=state))
         result = result_of(inputs, run, exact.returns, seed, budget)
+        result = with_episodes(_entered(result, inputs.problem), inputs, run, seed, budget)
         if isinstance(inputs.problem, TabularMDP):
             result = dataclasses.replace(result, **diagnose(inputs.problem, run.policy))
         elif rule := rule_in(result.policy) or rule_in(result.candidate):
@@ -133,6 +141,14 @@ def _solved(
     with contextlib.suppress(KeyboardInterrupt):  # One Ctrl-C this late must not lose the run.
         return finish()
     return finish()
+
+
+def _entered(result: Result, problem: MDP) -> Result:
+    """In the ledger, if it made a test on held-out scenarios."""
+    if not (certificate := result.certificate) or not certificate.scenarios:
+        return result
+    tests = ledger.enter(problem, certificate.delta, [certificate, result.settings])
+    return dataclasses.replace(result, certificate=counting(certificate, tests), _tests=tests)
 
 
 def begun(inputs: Inputs, key: jax.Array) -> Run:

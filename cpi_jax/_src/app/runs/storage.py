@@ -16,6 +16,8 @@ import numpy as np
 from cpi_jax._src.app.formats.archives import read_archive
 from cpi_jax._src.app.formats.files import make_folder, write_atomically
 from cpi_jax._src.app.formats.state_tables import write_policy, write_schedule
+from cpi_jax._src.app.runs.held_out import ledger
+from cpi_jax._src.app.runs.measures import loaded_interval, loaded_limits, loaded_metrics
 from cpi_jax._src.app.runs.policy_codec import Decoder, Encoder, MissingCode
 from cpi_jax._src.app.runs.report import results_in
 from cpi_jax._src.app.runs.result import Certificate, Result, Tuning, Update
@@ -73,6 +75,7 @@ def encoded(result: Result) -> dict[str, bytes]:
         "code": encoder.code,
     }
     extras = {f"curve_{name}": column for name, column in result._curve.items()}
+    extras |= {f"episodes_{name}": array for name, array in result._episodes.items()}
     extras |= {} if result.occupancy is None else {"occupancy": result.occupancy}
     np.savez_compressed(archive, allow_pickle=False, **encoder.arrays, **extras)
     record = {
@@ -83,6 +86,7 @@ def encoded(result: Result) -> dict[str, bytes]:
         "code": code,
         "candidate": candidate,
         "rule": result._rule_record,
+        "held_out_tests": result._tests,
         "arrays_sha256": hashlib.sha256(archive.getvalue()).hexdigest(),
     }
     return {ARRAYS: archive.getvalue(), RECORD: json.dumps(record, allow_nan=False).encode()}
@@ -134,12 +138,17 @@ def _load(directory: str | os.PathLike[str], code: Mapping[str, Any] | None) -> 
         policy = (
             None if code is None else Decoder(arrays, record["code"], code).policy(record["policy"])
         )
-        curve = {n.removeprefix("curve_"): arrays[n] for n in arrays if n.startswith("curve_")}
         result = _result(record["result"] | {"occupancy": arrays.get("occupancy")}, policy)
         candidate = None if code is None else _candidate(record.get("candidate"), arrays, code)
         result = dataclasses.replace(
-            result, candidate=candidate, _curve=curve, _rule_record=record.get("rule")
+            result,
+            candidate=candidate,
+            _curve=_group(arrays, "curve_"),
+            _episodes=_group(arrays, "episodes_"),
+            _rule_record=record.get("rule"),
+            _tests=record.get("held_out_tests", []),
         )
+        ledger.learn_of(result._tests)
     except InputError:
         raise
     except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
@@ -148,6 +157,10 @@ def _load(directory: str | os.PathLike[str], code: Mapping[str, Any] | None) -> 
     if rule and result._rule_record:
         Rule(rule.source, rule.values).check(result._rule_record, policy._layout)  # type: ignore[union-attr, arg-type]
     return result
+
+
+def _group(arrays: Mapping[str, Any], prefix: str) -> dict[str, np.ndarray]:
+    return {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}
 
 
 def _candidate(saved: Any, arrays: Mapping[str, Any], code: Mapping[str, Any]) -> Any:
@@ -205,7 +218,11 @@ def _result(saved: dict[str, Any], policy: Any) -> Result:
         certificate = certificate | {
             "first_order_gain_at_most": None
         }  # It followed from the range.
-    certificate = certificate and rebuilt(Certificate, certificate)
+    if certificate:
+        gain = loaded_interval([certificate["gain_at_least"], None])[0]
+        limits = loaded_limits(certificate.get("requirements", []))
+        certificate = rebuilt(Certificate, certificate)
+        certificate = dataclasses.replace(certificate, gain_at_least=gain, requirements=limits)
     history = [rebuilt(Update, entry) for entry in saved["history"]]
     fields = saved | {"policy": policy, "certificate": certificate, "history": history}
     if tuning := saved.get("tuning"):
@@ -218,10 +235,8 @@ def _result(saved: dict[str, Any], policy: Any) -> Result:
         fields["schedule"] = np.array(saved["schedule"], np.int64)
     if "step_probabilities" in saved:
         fields["step_probabilities"] = np.array(saved["step_probabilities"], np.float64)
-    for name in [name for name in saved if name.endswith("_interval")]:  # JSON has no ∞.
-        low, high = saved[name]
-        fields[name] = [-math.inf if low is None else low, math.inf if high is None else high]
-    return rebuilt(Result, fields)
+    fields |= {name: loaded_interval(saved[name]) for name in saved if name.endswith("_interval")}
+    return rebuilt(Result, fields | {"metrics": loaded_metrics(saved.get("metrics"))})
 
 
 def _as_arrays(values: dict[str, Any]) -> dict[str, Any]:

@@ -1,15 +1,16 @@
-"""Results in plain words. Bounds are rounded to the side on which they stay true."""
+"""Results in plain words."""
 
 from __future__ import annotations
 
 import decimal
 import math
-import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from cpi_jax._src.app.runs import measure_wording
+from cpi_jax._src.app.runs.numbers import aligned, estimate, filled, interval, one_in, rounded
 from cpi_jax._src.stats.floored import Floored
 
 if TYPE_CHECKING:
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
         Certificate,
         Comparison,
         Evaluation,
-        Interval,
         Result,
         Tuning,
     )
@@ -53,24 +53,35 @@ def describe_result(result: Result) -> str:
         if (result.method, result.stop_reason) == ("cpi-paper", "converged"):
             reason = "the last proposal's advantage was small"
         headline += f" ({reason}), {updates}, {result.simulator_steps:,} steps"
-        headline = f"{_filled(_what_happened(result))}\n{headline}"
+        headline = f"{filled(what_happened(result))}\n{headline}"
         if result.settings.get("init") == "uniform":
             headline += (
                 "\nThe first policy acts at random. To improve on your own, give it as init."
             )
     parts = [headline, describe_evaluation(result)]
+    if result.certificate and result.certificate.requirements:
+        parts.append(
+            "\n".join(aligned(measure_wording.limit_rows(result.certificate.requirements)))
+        )
     if result.tuning is not None:
         parts.append(_describe_tuning(result.tuning, gain_noun(result)))
     if result.certificate is not None:
-        parts.append(_filled("\n".join([*_shares_proved(result), str(result.certificate)])))
+        parts.append(filled("\n".join([*_shares_proved(result), str(result.certificate)])))
     if result.advice is not None:
-        parts.append(_filled(result.advice))
+        parts.append(filled(result.advice))
     return "\n\n".join(parts)
 
 
 def describe_evaluation(found: Evaluation) -> str:
     if math.isnan(found.start_return) and math.isnan(found.restart_return):
         return "Its returns were not measured. `evaluate` measures them."
+    tables = [aligned(return_rows(found))]
+    if found.metrics:
+        tables.append(aligned(measure_wording.metric_rows(found.metrics)))
+    return "\n\n".join(map("\n".join, tables)) + "\n" + filled(" ".join(footnotes(found)))
+
+
+def return_rows(found: Evaluation) -> list[list[str]]:
     noun, compared = measure(found), found.start_gain is not None
     titles = f"{noun} before", f"{noun} after", gain_noun(found)
     rows = [["", *(titles if compared else [noun])]]
@@ -84,24 +95,39 @@ def describe_evaluation(found: Evaluation) -> str:
         rows.append([f"from {name}s", *cells])
     if _restarts_at_start(getattr(found, "certificate", None)):
         del rows[2:]
-    return "\n".join([*aligned(rows), _filled(" ".join(_footnotes(found)))])
+    return rows
 
 
 def describe_certificate(certificate: Certificate) -> str:
+    claims = [f"  - {claim}" for claim in claims_of(certificate)]
+    return filled("\n".join([confidence(certificate), *claims, *assumptions_of(certificate)]))
+
+
+def claims_of(certificate: Certificate) -> list[str]:
     noun, claims = measure(certificate), _claims_of_a_run(certificate)
+    claims += measure_wording.claims(certificate)
     if certificate.first_order_gain_at_most is not None:
         slope = rounded(certificate.first_order_gain_at_most, down=False)
         claims.append(
             f"the first-order gain that is left (the steepest slope of the {noun} from restarts, "
             f"towards any other policy) is at most {slope}"
         )
+    return claims or ["nothing is shown"]
+
+
+def confidence(certificate: Certificate) -> str:
     sure = decimal.Decimal(1) - decimal.Decimal(repr(certificate.delta))
-    lines = [f"With probability at least {sure}:", *(f"  - {claim}" for claim in claims)]
     if certificate.evidence == "asymptotic":  # As saved by an earlier release.
-        lines[0] = f"Asymptotic evidence, which is no guarantee. With probability about {sure}:"
+        return f"Asymptotic evidence, which is no guarantee. With probability about {sure}:"
+    return f"With probability at least {sure}:"
+
+
+def assumptions_of(certificate: Certificate) -> list[str]:
+    lines, noun = [], measure(certificate)
     if certificate.break_even is not None:
         more = rounded(certificate.break_even, down=True, digits=3)
-        lines.append(f"To cancel that, those episodes would have to lose {more} more, on average.")
+        what, rare = "the gain" if certificate.requirements else "that", f"{_unit(certificate)}s"
+        lines.append(f"To cancel {what}, those {rare} would have to lose {more} more, on average.")
     if certificate.window is not None:
         lines.append(f"This is about the mean over {_window(certificate)}.")
         if certificate.looked_ahead:
@@ -117,23 +143,13 @@ def describe_certificate(certificate: Certificate) -> str:
     of_restarts = certificate.first_order_gain_at_most is not None
     if (of_restarts or certificate.gain_from == "restart") and not _restarts_at_start(certificate):
         lines.append(f"The restart distribution is {certificate.restart}.")
-    assumed = "This assumes that the simulator is true to the real system, "
-    if certificate.return_range is None:
-        return _filled(
-            "\n".join(
-                [
-                    *lines,
-                    f"{assumed}and that its episodes are independent.",
-                    *certificate.assumptions,
-                ]
-            )
-        )
-    low, high = certificate.return_range
-    assumed += (
-        "that its episodes are independent, that no step pays outside its range, and that "
-        f"every {noun} lies in [{low:.6g}, {high:.6g}]."
-    )
-    return _filled("\n".join([*lines, assumed, *certificate.assumptions]))
+    assumed = ["that the simulator is true to the real system", "that its episodes are independent"]
+    if certificate.return_range is not None:
+        low, high = certificate.return_range
+        assumed.append("that no step pays outside its range")
+        assumed.append(f"that every {noun} lies in [{low:.6g}, {high:.6g}]")
+    lines.append(f"This assumes {', '.join(assumed[:-1])}, and {assumed[-1]}.")
+    return [*lines, *measure_wording.scenario_assumptions(certificate), *certificate.assumptions]
 
 
 def describe_comparison(found: Comparison) -> str:
@@ -145,12 +161,18 @@ def describe_comparison(found: Comparison) -> str:
         "worse": f"it is shown that there is no {claim}",
         "undecided": f"a {claim} is neither shown nor ruled out",
     }[found.verdict]
+    limits = found.certificate.requirements
+    for verdict, how in {"undecided": "not shown to meet", "broken": "shown to break"}.items():
+        unmet = [repr(each.text) for each in limits if each.after.verdict == verdict]
+        if unmet and (verdict == "broken" or found.verdict == "undecided"):
+            headline = f"the candidate is {how} {' and '.join(unmet)}"
     lines = [f"{found.verdict}: {headline}, in {found.simulator_steps:,} steps."]
     if found.gain is None:
         lines.append("The budget could not pay for one block of episodes. Raise it.")
     else:
-        ends = _interval((found.certificate.gain_at_least, found.gain_at_most))
-        lines.append(f"The {gain} is about {found.gain:.5g} {ends}, from {found.pairs:,} pairs.")
+        ends = interval((found.certificate.gain_at_least, found.gain_at_most))
+        count = f"{found.pairs:,} {'scenarios' if found.certificate.scenarios else 'pairs'}"
+        lines.append(f"The {gain} is about {found.gain:.5g} {ends}, from {count}.")
     if found.ceiling is not None:
         lines.append(f"The upper end counts no episode's {gain} as more than {found.ceiling:.4g}.")
     if found.steps_needed is not None:
@@ -158,47 +180,82 @@ def describe_comparison(found: Comparison) -> str:
             f"If that estimate is right, a verdict needs about {found.steps_needed:.1e} steps. "
             'A negative margin asks only for "no worse than".'
         )
-    return _filled("\n".join([*lines, "", str(found.certificate)]))
+    tables = [measure_wording.metric_rows(found.metrics)] if found.metrics else []
+    tables += [measure_wording.limit_rows(limits)] if limits else []
+    parts = [filled("\n".join(lines)), *("\n".join(aligned(rows)) for rows in tables)]
+    return "\n\n".join([*parts, str(found.certificate)])
 
 
-def aligned(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
-def rounded(bound: float, *, down: bool, digits: int = 4) -> str:
-    """A bound for print, rounded to the side on which it stays true."""
-    if math.isinf(bound):
-        return f"{bound}"
-    context = decimal.Context(digits, decimal.ROUND_FLOOR if down else decimal.ROUND_CEILING)
-    return f"{float(context.create_decimal(repr(bound))):.{digits}g}"
-
-
-def _describe_tuning(tuning: Tuning, gain: str) -> str:
+def tuning_rows(tuning: Tuning) -> list[list[str]]:
     rows = [["", "as written", "tuned"]]
     for name, values in tuning.after.items():
         rows.append([name, *(str(np.asarray(x).tolist()) for x in (tuning.before[name], values))])
+    return rows
+
+
+def _describe_tuning(tuning: Tuning, gain: str) -> str:
     rivals = {"the tuned rule": tuning.rule_gain, "a network": tuning.network_gain}
     found = " and ".join(f"{x:.4g} for {name}" for name, x in rivals.items() if x is not None)
     text = f"In selection, the {gain} was about {found}. " * bool(found) + RETURNED[tuning.returned]
-    return "\n".join([*aligned(rows), _filled(text)])
+    return "\n".join([*aligned(tuning_rows(tuning)), filled(text)])
 
 
-def _what_happened(result: Result) -> str:
+def what_happened(result: Result) -> str:
     certificate = result.certificate
+    if result.error_bound is not None:
+        error = rounded(result.error_bound, down=False, digits=2)
+        return f"The policy was computed from the table. Values are within {error} of the optimum."
     if certificate is None:
         return f"The policy is {result.method}'s, and nothing about it is proved."
+    broken = " and ".join(measure_wording.broken_before(certificate))
     if not certificate.updates:
-        return "No policy was proved better, so you keep the first policy."
+        return _why_kept(certificate, broken)
+    if not certificate.gain_at_least > 0:
+        return _without_a_gain(result, certificate, broken)
     source = _source(certificate)
     least = rounded(certificate.gain_at_least, down=True)
     gain = f"{gain_noun(result)} from {SOURCES[source]}"
     sentence = f"A better policy was found: its {gain} is at least {least}{_cut(certificate)}"
     if certificate.floor is not None:
-        sentence += (
-            f", unless it has losses rarer than 1 episode in {_one_in(certificate.unseen_share)}"
+        rarity = f"1 {_unit(certificate)} in {one_in(certificate.unseen_share)}"
+        sentence += f", unless it has losses rarer than {rarity}"
+    if not certificate.requirements:
+        return f"{sentence}."
+    unlike = f", where the first breaks {broken}" if broken else ""
+    return f"{sentence}. It meets your requirements{unlike}."
+
+
+def _why_kept(certificate: Certificate, broken: str) -> str:
+    if all(each.before.verdict == "met" for each in certificate.requirements):
+        within = " within your requirements" * bool(certificate.requirements)
+        return f"No policy was proved better{within}, so you keep the first policy."
+    state = f"it breaks {broken}" if broken else "it is not shown to meet them either"
+    failure = "to meet your requirements" if broken else "better within your requirements"
+    return f"No policy was proved {failure}. You keep the first policy, but {state}."
+
+
+def _without_a_gain(result: Result, certificate: Certificate, broken: str) -> str:
+    """Of a policy that was returned for another reason than a bound on its mean."""
+    if not broken:
+        share = measure_wording.percent(certificate.share_won_at_least or 0)
+        return (
+            f"A policy was found that gains on most new scenarios: on at least {share} of them. "
+            f"{certificate.scenarios} held-out scenarios are too few to prove a "
+            f"{gain_noun(result)} in the mean."
         )
-    return f"{sentence}."
+    sentence = f"The first policy breaks {broken}. A policy was found that meets your requirements"
+    most, noun = -certificate.gain_at_least, measure(result)
+    price = (
+        f"costs about {-result.start_gain:.4g}"
+        if (result.start_gain or 0) < 0
+        else "seems to cost nothing"
+    )  # type: ignore[operator]
+    bound = f", and at most {rounded(most, down=False)}" if math.isfinite(most) else ""
+    return f"{sentence}. In {noun}, that {price}{bound}."
+
+
+def _unit(certificate: Certificate) -> str:
+    return "scenario" if certificate.scenarios else "episode"
 
 
 def _claims_of_a_run(certificate: Certificate) -> list[str]:
@@ -206,7 +263,8 @@ def _claims_of_a_run(certificate: Certificate) -> list[str]:
         return ["no update was kept: the policy is the first policy"]
     source, loss = _source(certificate), certificate.start_loss_at_most
     own = certificate.gain_at_least, certificate.floor, certificate.unseen_share
-    claims = [_claim(certificate, source, *own)]
+    is_bounded = math.isfinite(certificate.gain_at_least) or not certificate.scenarios
+    claims = [_claim(certificate, source, *own)] * is_bounded
     if source == "start":
         return claims
     start_gain = certificate.start_gain_at_least
@@ -228,17 +286,14 @@ def _claim(
     if floor is None:
         return claim
     level = rounded(floor, down=False, digits=6)
-    rarity = f"at most 1 in {_one_in(unseen)} is so low"
-    return f"{claim}, if an episode's {gain} below {level} counts as that; {rarity}"
+    rarity = f"at most 1 in {one_in(unseen)} is so low"
+    whose = "a scenario's" if certificate.scenarios else "an episode's"
+    return f"{claim}, if {whose} {gain} below {level} counts as that; {rarity}"
 
 
 def _cut(certificate: Certificate) -> str:
     steps = certificate.counted_steps
     return f" in an episode's first {steps:,} steps" if steps else ""
-
-
-def _one_in(share: float | None) -> str:
-    return f"{math.floor(1 / (share or 1)):,}"
 
 
 def _shares_proved(result: Result) -> list[str]:
@@ -268,14 +323,7 @@ def _before(found: Evaluation, name: str) -> float:
 
 
 def _figure(found: Evaluation, field: str) -> str:
-    value, interval = getattr(found, field), getattr(found, f"{field}_interval")
-    if interval is None or interval[0] == interval[1]:
-        return f"{value:.7g}"
-    return f"{value:.5g} {_interval(interval)}"
-
-
-def _interval(ends: Interval) -> str:
-    return f"[{rounded(ends[0], down=True, digits=5)}, {rounded(ends[1], down=False, digits=5)}]"
+    return estimate(getattr(found, field), getattr(found, f"{field}_interval"))
 
 
 def bounds_other_figures(result: Result) -> bool:
@@ -294,7 +342,7 @@ def gain_noun(found: Evaluation | Certificate) -> str:
     return "saving" if found.objective == "cost" else "gain"
 
 
-def _footnotes(found: Evaluation) -> Iterator[str]:
+def footnotes(found: Evaluation) -> Iterator[str]:
     if getattr(found, "converged", None) is False or UNRESOLVED in found.warnings:
         yield "These figures are computed, not sampled, but may be far off."
     elif found.start_return_interval is None:
@@ -302,17 +350,19 @@ def _footnotes(found: Evaluation) -> Iterator[str]:
     else:
         tested = getattr(found, "certificate", None) is not None
         steps = f"{found.evaluation_steps:,} steps of evaluation"
-        origin = (
-            "the run's tests" + f" and {steps}" * bool(found.evaluation_steps) if tested else steps
-        )
-        yield f"Estimates and [intervals], from {origin}."
+        origin = "the run's tests" + f" and {steps}" * bool(found.evaluation_steps)
+        origin = origin if tested else steps
+        cases = f", on {found.scenarios:,} held-out scenarios" if found.scenarios else ""
+        yield f"Estimates and [intervals], from {origin}{cases}."
         if found.window is not None:
             yield f"They are means over {_window(found)}."
         if found.counted_steps:
             yield f"They count the first {found.counted_steps:,} steps of an episode."
         if found.evidence == Floored.label:
-            rare = f", at most 1 in {_one_in(found.unseen_share)}," if found.unseen_share else ""
+            rare = f", at most 1 in {one_in(found.unseen_share)}," if found.unseen_share else ""
             yield f"With no range, they hold back rare episodes{rare} far beyond those seen."
+        elif found.metrics:
+            yield "Metrics have no range, so theirs hold back rare episodes far beyond those seen."
     if found.cut_share == 1:
         yield f"Every episode ran for all {found.horizon:,} steps."
     elif found.cut_share is not None:
@@ -321,10 +371,3 @@ def _footnotes(found: Evaluation) -> Iterator[str]:
 
 def _window(found: Evaluation | Certificate) -> str:
     return f"{found.window:,} steps after a warm-up of {found.warm_up:,}"
-
-
-def _filled(text: str) -> str:
-    return "\n".join(
-        textwrap.fill(line, 100, subsequent_indent="    " * line.startswith(" "))
-        for line in text.splitlines()
-    )

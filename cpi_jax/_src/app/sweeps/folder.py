@@ -19,7 +19,7 @@ from cpi_jax._src.app.formats.files import locked, write_atomically, write_rows
 from cpi_jax._src.app.runs.identity import Digest, same_digest
 from cpi_jax._src.app.runs.migration import defaults_in
 from cpi_jax._src.app.runs.storage import CHECKPOINT, MANIFEST, RECORD, read_record
-from cpi_jax._src.app.sweeps.outcomes import ROW, Outcome
+from cpi_jax._src.app.sweeps.outcomes import METRIC, OPTIONAL, ROW, Outcome
 from cpi_jax._src.app.sweeps.spec import Spec, Task
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.version import RELEASE
@@ -66,6 +66,8 @@ class Folder:
         used = dict.fromkeys(name for axes in self._planned for name in axes)
         options = [name for name in used if name not in (*LEADING_AXES, "seed")]
         columns = [*(name for name in LEADING_AXES if name in used), *options, "seed", *MEASURES]
+        given = dict.fromkeys(name for _, record in self._records() for name in record["row"])
+        columns += [name for name in given if name in OPTIONAL or name.startswith(METRIC)]
         points = (
             (axes["run_id"], *point)
             for axes, record in self._records()

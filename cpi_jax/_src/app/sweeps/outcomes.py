@@ -25,7 +25,11 @@ from cpi_jax._src.world.faults import raise_for_faults
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.table import TabularMDP
 
-ROW = "row.json"
+ROW, METRIC, MET = "row.json", "metric.", "requirements_met"
+OPTIONAL = "parameters", MET  # Columns that a sweep has only if some run does.
+SAME_SCENARIOS = (
+    "Every run is tested on the same held-out scenarios, so more seeds are no more data."
+)
 CERTIFIED = (
     *("gain_at_least", "start_gain_at_least", "first_order_gain_at_most"),
     *("gain_from", "floor", "unseen_share"),
@@ -94,7 +98,8 @@ def _of_result(
         row[name] = result.certificate and getattr(result.certificate, name)
     row["evidence"] = result.certificate.evidence if result.certificate else result.evidence
     row |= {"parameters": json.dumps(plain(result.parameters))} if result.tuning else {}
-    row["warnings"] = " ".join(result.warnings) or None
+    row["warnings"] = " ".join(result.warnings + (SAME_SCENARIOS,) * bool(problem._split)) or None
+    row |= _measures(result)
 
     curve: dict[str, Any] = {}
     if points is not None:
@@ -114,6 +119,19 @@ def _of_result(
         }
     record = {"row": row, "curve": {name: list(values) for name, values in curve.items()}}
     return Outcome(spec.id, encoded(result) | {ROW: _json(record)})
+
+
+def _measures(result: Result) -> dict[str, Any]:
+    """Columns that only some problems have. A prefix keeps a user's names apart from ours."""
+    row: dict[str, Any] = {}
+    for name, metric in (result.metrics or {}).items():
+        for when in ("before", "after"):
+            low, high = getattr(metric, f"{when}_interval") or (None, None)
+            column = f"{METRIC}{name}.{when}"
+            row |= {column: getattr(metric, when), f"{column}_low": low, f"{column}_high": high}
+    if result.certificate and (limits := result.certificate.requirements):
+        row[MET] = all(each.after.verdict == "met" for each in limits)
+    return row
 
 
 def _score(problem: MDP, result: Result) -> float | None:

@@ -28,7 +28,7 @@ from cpi_jax._src.base.errors import InputError, check_choice
 
 TEXT = (
     *("run_id", "method", "model", "restart", "start", "init", "stop_reason", "objective", "error"),
-    *("tune", "parameters"),
+    *("tune", "parameters", "require"),
     *("evidence", "warnings", "gain_from", "over"),
 )
 ADDED = (  # Columns that earlier format versions lack.

@@ -48,8 +48,9 @@ class Sources:
     def _build_inputs(self, task: Task, algorithm: Any, budget: int) -> Inputs:
         problem, first = self.problem(task)
         tune = named_bounds(task.tune.split()) if task.tune else None
+        require = task.require.split("; ") if task.require else ()
         init = first.source if tune and isinstance(first, FunctionPolicy) else first
-        inputs = inputs_of(problem, algorithm, init, budget, tune)
+        inputs = inputs_of(problem, algorithm, init, budget, tune, require)
         return keeping_steps_to_report(with_defaults(inputs, self._defaults))
 
     def digest(self, task: Task) -> Digest:

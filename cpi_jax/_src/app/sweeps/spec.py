@@ -27,7 +27,7 @@ MAX_RUNS = 1_000_000
 TERMS = "horizon", "average", "warm_up", "window", "floored", "memory"
 KEYS = (
     *("model", "model_seeds", "discount", "restart", "start", "init", "budget", "seeds", "methods"),
-    *(*TERMS, "tune"),
+    *(*TERMS, "tune", "require"),
 )
 
 
@@ -48,6 +48,7 @@ class Task:
     floored: bool | None = None
     memory: int | None = None
     tune: str | None = None
+    require: str | None = None
 
     def __str__(self) -> str:
         return ", ".join(f"{name} {value}" for name, value in _given(vars(self)).items())
@@ -165,6 +166,9 @@ def _grid(keys: dict[str, Any], objects: dict[Any, Any], room: int) -> Iterator[
         axis("floored", functools.partial(_switch, "floored")),
         axis("memory", lambda value: check_count("memory", value, 0) or None),
         axis("tune", _bounds),
+        axis("require", _requirements)
+        if _is_axis(keys.get("require"))
+        else [_requirements(keys.get("require", ""))],
     ]
     budgets = axis("budget", lambda value: check_count("budget", value, 1, LARGEST))
     methods, seeds = list(_methods(keys["methods"])), _seeds("seeds", keys.get("seeds", 1))
@@ -222,6 +226,18 @@ def _bounds(value: Any) -> str | None:
     if not isinstance(value, str):
         raise InputError(f'tune must be text, such as "level=10:40 cap=0:9", not {value!r}.')
     return " ".join(value.split()) or None
+
+
+def _is_axis(require: Any) -> bool:
+    """A list of texts is one set of requirements, as in Python. A list of lists is several."""
+    return isinstance(require, list) and any(isinstance(each, list) for each in require)
+
+
+def _requirements(value: Any) -> str | None:
+    texts = [value] if isinstance(value, str) else value
+    if not (isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts)):
+        raise InputError(f'require must be a list such as ["overtime <= 4"], not {value!r}.')
+    return "; ".join(texts) or None
 
 
 def _restart(value: Any) -> str | float:

@@ -50,6 +50,7 @@ class Steps(NamedTuple):
     next_memory: np.ndarray
     terminated: np.ndarray
     last: np.ndarray
+    metrics: np.ndarray
 
 
 class Copies:
@@ -118,7 +119,11 @@ class Copies:
         columns = [np.array(list(map(f.within, self._observations[:count]))) for f in layout.fields]
         inputs = layout.encoded(columns)
         memory = plan.remembering(seen.memory, seen.inputs, flat) if walk.memory else seen.memory
-        _, rewards, ended, truncated, _ = zip(*outcomes, strict=True)
+        _, rewards, ended, truncated, infos = zip(*outcomes, strict=True)
+        metering = self.recipe.metering
+        metrics = np.zeros((count, 0))
+        if metering.names:
+            metrics = metering.rows(list(map(metering.given, self.envs, infos)))
         time = seen.step + 1
         # Where policies see the step, the horizon is a true ending. A time limit never is.
         terminated = np.array(ended, bool) | (time == walk.horizon)
@@ -127,7 +132,7 @@ class Copies:
         self._inputs[:count], self._memory[:count] = inputs, memory
         self._time[:count], self._over[:count] = time, last
         before = seen.inputs, seen.mask, seen.memory, seen.step
-        return Steps(*before, flat, np.array(rewards), inputs, memory, terminated, last)
+        return Steps(*before, flat, np.array(rewards), inputs, memory, terminated, last, metrics)
 
     def _see_mask(self, lane: Any, info: dict[str, Any]) -> None:
         if self.recipe.layout.masked:

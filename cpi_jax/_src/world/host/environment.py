@@ -26,7 +26,7 @@ NO_LONG_RUN = (
 
 
 class Sight(NamedTuple):
-    """What a network sees. One that is drawn also has the episode's `seed`, and if it is `wide`.
+    """What a network sees. One that is drawn has its episode's `seed`, `case` and if it is `wide`.
 
     That shows the start of some other episode, since none has been played.
     """
@@ -36,6 +36,7 @@ class Sight(NamedTuple):
     memory: jax.Array | None
     seed: jax.Array | None = None
     wide: jax.Array | None = None
+    case: jax.Array | None = None
 
 
 class Environment(Simulator, kw_only=True):
@@ -50,6 +51,11 @@ class Environment(Simulator, kw_only=True):
     _runner: Runner = static(repr=False)
     open_ended: bool = static(default=False)
     rounded: bool = static(default=False)
+
+    def __post_init__(self) -> None:
+        recipe = self._runner.findings.recipe
+        vars(self).update(metrics=recipe.metering.names, _split=recipe.split)
+        super().__post_init__()
 
     @property
     def runner(self) -> Runner:
@@ -132,7 +138,8 @@ class Environment(Simulator, kw_only=True):
             seen, masks, actions, outcomes = zip(*episode.moments[: self.horizon], strict=True)
             flags = [layout.mask(mask) if layout.masked else None for mask in masks]
             flat, rewards = np.array([*map(layout.flat, actions)]), np.array(outcomes)[:, 0]
-            samples.append(Sample(list(zip(seen, flags, strict=True)), flat, rewards))
+            metrics = findings.recipe.metering.rows(episode.metrics[: len(rewards)])
+            samples.append(Sample(list(zip(seen, flags, strict=True)), flat, rewards, metrics))
         return samples
 
     def restarts_at_start(self) -> jax.Array:
@@ -163,4 +170,7 @@ class Environment(Simulator, kw_only=True):
         masks = np.array([layout.mask(each.mask) for each in firsts]) if layout.masked else masks
         place = seed % (len(firsts) // 2) * 2 + (not wide)
         memory = self.blank_memory(inputs.shape[1])
-        return Sight(lookup(inputs, place), lookup(masks, place), memory, seed, jnp.array(wide))
+        case = i32(0) if self._split is None else self.draw_case(noise)
+        return Sight(
+            lookup(inputs, place), lookup(masks, place), memory, seed, jnp.array(wide), case
+        )

@@ -10,13 +10,19 @@ from unittest import mock
 import numpy as np
 
 from cpi_jax._src.base.errors import InputError, import_extra
-from cpi_jax._src.base.reach import Generators, state_of
+from cpi_jax._src.base.reach import Generators, state_of, within_reach
+from cpi_jax._src.base.records import longest_record
 from cpi_jax._src.world.host.player import Episode, Job, Player, Recipe, WatchedAgent
 from cpi_jax._src.world.host.replay import all_alike, layers_of, replay
 
 EPISODES, STEPS, SEARCHED_STEPS = 32, 1024, 20_000  # The last is to find where episodes end.
 STARTS, RESETS, RESET_SECONDS = 64, 1000, 1.0
 WITNESSES, WITNESSED_STEPS = 4, 32
+COMPARED = 8  # Scenarios.
+IGNORED = (
+    "Every scenario that was tried gave the same episode, so nothing would be held out. Have "
+    "`reset` take its data from `options`, and any wrapper or `restart` pass them on."
+)
 UNLIKE = (
     "Two environments from the function differ, although they get the same seeds and actions. "
     "Draw whatever varies in `reset`. If one environment is meant, make it, and give that object."
@@ -39,6 +45,7 @@ class Findings:
         witnesses: short episodes by which to know it again.
         length: that of every episode, if they all terminate after the same steps.
         kinds: the classes of the environment and its wrappers.
+        record: the length of any long array that it holds.
     """
 
     recipe: Recipe
@@ -50,11 +57,13 @@ class Findings:
     step_seconds: float
     length: int | None
     kinds: tuple[type, ...]
+    record: int
 
 
 def examine(recipe: Recipe, must_end: bool = False) -> Findings:
     recipe = _with_masks(recipe, recipe.mask_from is not None)
     with contextlib.closing(Player(recipe)) as player:
+        record = longest_record(x for x, _ in within_reach(player.env, own_code=True))
         witnesses, plan = witnessed(player), recipe.at_random()
         jobs = [Job(100 + n, _is_wide(recipe, n), SEARCHED_STEPS, STEPS) for n in range(EPISODES)]
         began = time.perf_counter()
@@ -73,6 +82,7 @@ def examine(recipe: Recipe, must_end: bool = False) -> Findings:
             recipe.layout.inputs(moment.observation)
         if not recipe.independent:
             _check_seeds(player, witnesses, episodes)
+            _check_scenarios(player)
 
     lengths = {len(each.rewards) for each in ended}
     if limit is not None and max(len(each.rewards) for each in episodes) > limit:
@@ -81,9 +91,12 @@ def examine(recipe: Recipe, must_end: bool = False) -> Findings:
     if limit is None and all(each.truncated for each in ended):
         limit = length
     recipe = _with_masks(recipe, any(moment.mask is not None for moment in moments))
+    given = [step for each in episodes + ended for step in each.metrics]
+    recipe = recipe._replace(metering=recipe.metering.confirmed(given))
     seconds = took / sum(len(each.rewards) for each in episodes)
     longest = max(lengths, default=None)
-    return Findings(recipe, limit, longest, episodes, starts, witnesses, seconds, length, kinds)
+    played = episodes, starts, witnesses
+    return Findings(recipe, limit, longest, *played, seconds, length, kinds, record)
 
 
 def witnessed(player: Player) -> list[Episode]:
@@ -125,12 +138,24 @@ def _check_seeds(player: Player, witnesses: list[Episode], episodes: list[Episod
                 raise InputError(UNLIKE)
 
 
+def _check_scenarios(player: Player) -> None:
+    recipe = player.recipe
+    if recipe.split is None:
+        return
+    cases = range(0, recipe.split.learning.size, -(-recipe.split.learning.size // COMPARED))
+    for wide in {False, recipe.restart is not None}:
+        jobs = [Job(1, wide, STEPS // 8, STEPS // 8, case) for case in [*cases, -1]]
+        first, *others = player.play(recipe.at_random(), jobs)
+        if all_alike(recipe.layout, [first] * len(others), others):
+            raise InputError(IGNORED)
+
+
 def _repeats(player: Player, wide: bool) -> bool:
     """Whether it draws from a generator that is in the same state after `reset` for two seeds.
 
     It may draw a fixed layout so in `reset`, provided that something else follows the seed.
     """
-    one, other = (_uses(player, Job(seed, wide, STEPS // 8)) for seed in (1, 2))
+    one, other = (_uses(player, Job(seed, wide, STEPS // 8, case=0)) for seed in (1, 2))
     constant = {use for state in one.keys() & other.keys() for use in (one[state], other[state])}
     follows = any(one[state] for state in one.keys() - other.keys())
     return "step" in constant or ("reset" in constant and not follows)

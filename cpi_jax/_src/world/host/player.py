@@ -12,11 +12,13 @@ import numpy as np
 
 from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.reach import Generators, seed_generator
+from cpi_jax._src.base.scenarios import Split
 from cpi_jax._src.runtime.actions import NoAction
 from cpi_jax._src.runtime.layout import MASK_KEY, Layout
 from cpi_jax._src.runtime.plan import Plan, PlanAgent
+from cpi_jax._src.world.host.metering import Metering
 
-Restart = Callable[[Any, int], tuple[Any, dict[str, Any]]]
+Restart = Callable[..., tuple[Any, dict[str, Any]]]
 
 WARM_UP = 4  # Steps, in which an environment makes any generators that it makes lazily.
 RESET = (
@@ -36,6 +38,7 @@ class Recipe(NamedTuple):
         make, instance: a function that makes it, or else the user's own object.
         mask_from: the convention by which it gives masks.
         independent: the user vouches for its episodes, which no seed decides.
+        scenarios, split: the options of `reset` for each scenario, and what each is used for.
     """
 
     make: Callable[[], Any] | None
@@ -44,10 +47,23 @@ class Recipe(NamedTuple):
     layout: Layout
     mask_from: str | None
     independent: bool
+    metering: Metering = Metering()
+    scenarios: tuple[Any, ...] = ()
+    split: Split | None = None
 
-    def reset(self, env: Any, seed: int, wide: bool) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, env: Any, seed: int, wide: bool, case: int | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Without a `case`, the seed picks a scenario to learn on."""
+        options = {}
+        if self.split is not None:
+            case = seed % self.split.learning.size if case is None else case
+            options["options"] = copy.deepcopy(self.scenarios[case])
         try:
-            found = self.restart(env, seed) if wide and self.restart else env.reset(seed=seed)
+            if wide and self.restart:
+                found = self.restart(env, seed, *options.values())
+            else:
+                found = env.reset(seed=seed, **options)
         except TypeError as error:
             if "unexpected keyword argument" not in str(error):
                 raise
@@ -69,13 +85,14 @@ class Recipe(NamedTuple):
 class Job(NamedTuple):
     """An episode to play: `wide` if the user's `restart` begins it, for `most` steps at most.
 
-    The first `recorded` steps are kept.
+    The first `recorded` steps are kept. `case` is the place of its scenario.
     """
 
     seed: int
     wide: bool
     most: int
     recorded: int = 0
+    case: int | None = None
 
 
 class Moment(NamedTuple):
@@ -88,13 +105,14 @@ class Moment(NamedTuple):
 
 
 class Episode(NamedTuple):
-    """`broken` is the error, if the policy had no action."""
+    """`broken` is the error, if the policy had no action. `metrics` has each step's, if any."""
 
     job: Job
     rewards: list[float]
     terminated: bool
     truncated: bool
     moments: list[Moment]
+    metrics: list[dict[str, float]]
     broken: NoAction | None = None
 
     @property
@@ -150,24 +168,32 @@ class Player:
         everything = np.ones(sum(recipe.layout.counts), bool) if masked else None
         rewards: list[float] = []
         moments: list[Moment] = []
+        metrics: list[dict[str, float]] = []
+        is_metered = recipe.metering.is_used
         observation, info = self._reset(job)
         agent.reset(job.seed)
         terminated = truncated = False
         while not (terminated or truncated) and len(rewards) < most:
             recording = len(rewards) < job.recorded
-            mask = recipe.mask(env, observation, info) if masked else None
+            mask = (
+                recipe.mask(env, observation, info)
+                if masked or (recording and recipe.layout.masked)
+                else None
+            )
             before: Any = copy.deepcopy((observation, mask)) if recording else ()
             try:
                 action = agent.act(observation, everything if mask is None else mask)
             except NoAction as error:
-                return Episode(job, rewards, False, False, moments, error)
+                return Episode(job, rewards, False, False, moments, metrics, error)
             before += (copy.deepcopy(action),) if recording else ()
             observation, reward, terminated, truncated, info = stepped(env, action)
             rewards.append(reward)
+            if is_metered:
+                metrics.append(recipe.metering.given(env, info))
             if recording:
                 outcome = reward, bool(terminated), bool(truncated)
                 moments.append(Moment._make([*before, outcome]))
-        return Episode(job, rewards, bool(terminated), bool(truncated), moments)
+        return Episode(job, rewards, bool(terminated), bool(truncated), moments, metrics)
 
     def _reset(self, job: Job) -> tuple[Any, dict[str, Any]]:
         self.is_interrupted = True
@@ -175,7 +201,7 @@ class Player:
             self.generators.seed(job.seed)
             if job.wide:  # A `restart` may not pass its seed on.
                 seed_generator(self.env.unwrapped.np_random, job.seed)
-        return self.recipe.reset(self.env, job.seed, job.wide)
+        return self.recipe.reset(self.env, job.seed, job.wide, job.case)
 
 
 class WatchedAgent(PlanAgent):

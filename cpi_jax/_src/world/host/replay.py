@@ -25,6 +25,10 @@ UNSEEDED = (
     "np.random.default_rng(), so we cannot check that its episodes are independent. Draw from "
     "self.np_random. If you are sure that nothing survives `reset`, give independent=True."
 )
+METRICS_DIFFER = (
+    "The same seed and actions gave other metrics the second time. A metric must be what its own "
+    "step adds: not a count that `reset` leaves as it is, nor a time on the clock."
+)
 REMEMBERS = (
     "The rule's memory survives from one episode to the next: it acted otherwise on the same "
     f"observations the second time. {VOID} Give it a `reset` method that clears all of it."
@@ -38,13 +42,15 @@ def replay(player: Player, plan: Plan, earlier: Episode, most: int) -> int:
     culprit = first_difference(player.recipe.layout, earlier, again)
     if culprit == "policy":
         raise InputError(REMEMBERS)
+    if culprit == "metrics":
+        raise InputError(METRICS_DIFFER)
     if culprit:
         raise InputError(_cause(player, job))
     return len(again.rewards)
 
 
 def first_difference(layout: Layout, one: Episode, other: Episode) -> str | None:
-    """Whether the "environment" or the "policy" is the first to differ, in the steps both have."""
+    """What differs first in the steps that both have: "environment", "policy" or "metrics"."""
     for ours, theirs in zip(one.moments, other.moments, strict=False):
         seen = ([f.within(each.observation) for f in layout.fields] for each in (ours, theirs))
         masks = [layout.mask(each.mask) for each in (ours, theirs)] if layout.masked else [0, 0]
@@ -54,6 +60,9 @@ def first_difference(layout: Layout, one: Episode, other: Episode) -> str | None
             return "policy"
         if not _alike(ours.outcome, theirs.outcome):
             return "environment"
+    for given, again in zip(one.metrics[: len(one.moments)], other.metrics, strict=False):
+        if given.keys() != again.keys() or not all(_alike(given[n], again[n]) for n in given):
+            return "metrics"
     return None
 
 

@@ -83,6 +83,11 @@ class Runner:
                 steps += replay(stage.player, stage.recipe.at_random(), witness, length)
             return whole, steps
 
+    def show(self, plan: Plan, jobs: list[Job]) -> list[Episode]:
+        """Episodes that no claim rests on."""
+        with self._lock:
+            return self._opened().play(plan, jobs)
+
     def walk(self, plan: Plan, walk: Walk, steps_ahead: float) -> Steps:
         """One environment serves where copies interfere, or a rule must see whole episodes."""
         with self._lock:

@@ -1,0 +1,62 @@
+"""How far inside its requirements a candidate must be, to pass a test. No claim rests on this."""
+
+from typing import Any, NamedTuple
+
+import jax
+
+from cpi_jax._src.base.control import xp
+from cpi_jax._src.base.pytree import f32
+from cpi_jax._src.engine.returns import Returns
+from cpi_jax._src.gate.measures import ENDS
+from cpi_jax._src.gate.outlook import USUAL_DELTA, floored_reach, level_of, margin_of
+from cpi_jax._src.gate.world import World
+from cpi_jax._src.stats.moments import Moments
+
+REQUIRING_SHARE = 0.2  # Of the budget: the least for a closing test with requirements.
+
+
+class Headroom(NamedTuple):
+    """`[requirements]`: the slack so far, and a test's margin and standard error for such."""
+
+    slack: Moments
+    margin: Any
+    noise: Any
+
+    @staticmethod
+    def of(world: World, slack: Moments, budget: Any, episode_steps: Any) -> "Headroom":
+        requirements = world.requirements
+        pairs = xp.maximum(REQUIRING_SHARE * budget / (2 * episode_steps), world.fewest_pairs)
+        samples = xp.minimum(pairs, world.most_pairs) / f32([each.group for each in requirements])
+        is_chance = xp.array([each.event is not None for each in requirements])
+        is_relative, limit = (
+            f32([getattr(x, n) for x in requirements]) for n in ("is_relative", "limit")
+        )
+        # A few episodes may hold no bad one, although the policy is right at its limit.
+        least = xp.where(is_chance, abs(limit * (1 - abs(limit))) ** 0.5, 0)
+        deviation = xp.maximum(slack.deviation, least)
+        reach = xp.where(is_chance, 1 + is_relative, floored_reach(slack))
+        level = level_of(is_chance, USUAL_DELTA * ENDS[0, 1] / (2 * len(requirements)))
+        slack = slack._replace(squares=deviation**2 * xp.maximum(slack.samples - 1, 1))
+        margin = margin_of(deviation, reach, samples, level)
+        return Headroom(slack, f32(margin), f32(deviation / samples**0.5))
+
+    @property
+    def error(self) -> Any:
+        """Of the difference between the slack so far and a test's."""
+        return xp.maximum(xp.hypot(self.slack.error, self.noise), 1e-30)
+
+    @property
+    def safety(self) -> Any:
+        """By how many standard errors a test would pass, on the tightest requirement."""
+        return ((self.slack.mean - self.margin) / self.error).min()
+
+    def short_of(self, errors: float) -> Any:
+        """How much more slack would make a test pass by so many of its own standard errors."""
+        return self.margin + errors * self.noise - self.slack.mean
+
+
+def slack_of(world: World, baseline: Returns, own: Returns) -> Moments:
+    """`[requirements]`, on common random numbers."""
+    each = zip(world.requirements, baseline.parts, own.parts, strict=True)  # type: ignore[arg-type]
+    found = [Moments.of(*one.slack(*parts, baseline.valid & own.valid)) for one, *parts in each]
+    return jax.tree.map(lambda *x: f32(xp.stack(x)), *found)
