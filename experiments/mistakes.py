@@ -266,7 +266,7 @@ MISTAKES = {
     ),
     "Paying for the report outside the budget": Mistake(
         "app/runs/report.py",
-        "min(budget - result.simulator_steps, REPORT_STEPS * budget)",
+        "min(max(left, 0), REPORT_STEPS * budget)",
         "budget",
         "claims.py::test_every_step_is_counted_and_within_the_budget",
     ),
@@ -299,6 +299,24 @@ MISTAKES = {
         "return all(all_alike(stage.recipe.layout, ours, each) for each in theirs)",
         "return True",
         "workers.py::test_a_worker_that_plays_otherwise_is_not_used",
+    ),
+    "Accepting a candidate that misses a requirement": Mistake(
+        "gate/testing.py",
+        "holds &= is_sound & measured.are_met",
+        "pass",
+        "requirements.py::test_a_gain_is_not_enough_if_a_requirement_is_not_shown",
+    ),
+    "Counting every episode on a scenario as a sample": Mistake(
+        "gate/testing.py",
+        "world.by_scenario(claim.source, PLANNED * aim.steps / (2 * world.episode_steps))",
+        "claim.source",
+        "scenarios.py::test_each_held_out_scenario_counts_once",
+    ),
+    "Learning on the scenarios that are held out": Mistake(
+        "world/mdp.py",
+        "self._cases or self._split.learning",
+        "self._cases or self._split.testing",
+        "scenarios.py::test_learning_selecting_and_testing_each_have_their_own",
     ),
 }
 

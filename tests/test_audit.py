@@ -52,11 +52,19 @@ def test_no_claim_is_false_for_rules_with_memory():
     assert found.updates >= 3
 
 
-@pytest.mark.parametrize("kind", ["vector", "items", "memory", "tuned"])
+@pytest.mark.parametrize("kind", ["vector", "items", "memory", "tuned", "raced", "archive"])
 def test_no_claim_is_false_for_the_other_kinds_of_policy(kind):
     found = audited(kind, FAMILIES[:1], 8)
     assert found.false_runs == 0
     assert 0 < found.updates < found.runs
+
+
+@pytest.mark.parametrize("kind", ["required", "held-out"])
+def test_no_claim_is_false_about_requirements_or_new_scenarios(kind):
+    found = audited(kind, FAMILIES, 21)
+    assert found.false_runs <= 0.05 * found.runs
+    assert found.updates >= 15
+    assert audited(kind, FAMILIES[:2], 21, broken=True).false_runs >= 6
 
 
 @pytest.mark.parametrize("kind", ["guarded-table", "guarded"])

@@ -17,7 +17,8 @@ RUNS = {"table": 1000, "mixture": 300, "scripted": 1000, "ppo": 200, "certify": 
 RUNS |= dict.fromkeys(["horizon", "horizon-table", "average", "floored"], 500)
 RUNS |= dict.fromkeys(["from-restarts", "guarded-table", "guarded"], 300)
 RUNS |= dict.fromkeys(["host", "host-unseeded", "continuous"], 200)
-RUNS |= dict.fromkeys(["remembering", "vector", "items", "memory", "tuned"], 60)
+RUNS |= dict.fromkeys(["remembering", "vector", "items", "memory", "tuned", "raced", "archive"], 60)
+RUNS |= dict.fromkeys(["required", "held-out"], 700)
 SHARE = float(os.getenv("SHARE", "1"))  # Of those runs.
 
 if __name__ == "__main__":

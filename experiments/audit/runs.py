@@ -16,7 +16,7 @@ from cpi_jax._src.gate import tally
 from cpi_jax._src.stats import bounded
 from cpi_jax._src.world.faults import raise_for_faults
 from cpi_jax.choosers import Learner
-from experiments.audit import remembering, structured, tuned
+from experiments.audit import deployed, explored, remembering, structured, tuned
 from experiments.audit.disguises import CONTINUOUS, SIMULATED, Disguise, by_one_hot, hosted
 from experiments.audit.models import model, truth
 from experiments.audit.proposers import FATES, Careless, Lottery, Scripted, script
@@ -121,8 +121,14 @@ KINDS = {
 }
 
 
-OTHERS = {"remembering": remembering.one_run, "tuned": tuned.one_run} | {
-    name: functools.partial(structured.one_run, name) for name in structured.PROBLEMS
+OTHERS = {
+    "remembering": remembering.one_run,
+    "tuned": tuned.one_run,
+    "raced": functools.partial(tuned.one_run, budget=2e5),
+    "archive": explored.one_run,
+    "required": deployed.required,
+    "held-out": deployed.held_out,
+    **{name: functools.partial(structured.one_run, name) for name in structured.PROBLEMS},
 }
 
 

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import cpi_jax
-from cpi_jax._src.policies.plans import members_of
 
 BEST = np.array([0.3, 0.7], np.float32)
 
@@ -39,15 +38,13 @@ def best(observation, aim=BEST):
     return aim
 
 
-def one_run(family, seed, delta):
-    """Whether it is false, and claims a gain."""
+def one_run(family, seed, delta, budget=6e3):
+    """Whether it is false, and claims a gain. With 2e5 steps, a network races the tuned rule."""
     rule = (poor, best)[seed % 2]
-    options = {
-        "tune": {"aim": (0.0, 1.0)},
-        "budget": 6e3,
-        "seed": seed + 1000 * sum(map(ord, family)),
-    }
-    result = cpi_jax.solve(problem(), cpi_jax.CPI(delta=delta), init=rule, **options)
-    ((_, member),) = members_of(result.policy)
-    gain = 2 * (chance(np.asarray(rule(0, **member.values or {}))) - chance(np.asarray(rule(0))))
+    terms = {"tune": {"aim": (0.0, 1.0)}, "seed": seed + 1000 * sum(map(ord, family))}
+    result = cpi_jax.solve(problem(), cpi_jax.CPI(delta=delta), init=rule, budget=budget, **terms)
+    keys = jax.random.split(jax.random.key(0), 2**17)
+    act = jax.jit(jax.vmap(lambda key, step: result.policy.act(key, 0, step=step)))
+    actions = np.float64(act(keys, np.arange(len(keys)) % 2))
+    gain = 2 * (chance(actions) - chance(np.asarray(rule(0))))
     return not result.certificate.gain_at_least <= gain + 1e-6, result.certificate.updates > 0

@@ -28,7 +28,7 @@ class Limited(NamedTuple):
 
     def problem(self):
         def step(key, state, action):
-            event = jax.random.choice(key, len(self.chances), p=jnp.float32(self.chances))
+            event = (jax.random.uniform(key) >= np.float32(self.chances.cumsum()[:-1])).sum()
             return self.outcome(state, action, event)
 
         terms = {"num_actions": self.actions, "horizon": self.horizon}
@@ -89,7 +89,7 @@ def desk(waiting, overtime, event):
 
 def press(wear, action, event):
     """It is serviced, or runs slowly or fast. A failure ends the episode."""
-    fails = (action > 0) & (event < jnp.maximum(wear + action - 4, 0) ** 2)
+    fails = (action > 0) & (event < wear + action - 4)
     worn = jnp.minimum(wear + action * (event % 2), 11)
     output = jnp.array([-2.0, 1.0, 1.6])[action]
     return jnp.where(action == 0, 0, worn), output, fails, {"failures": fails}
@@ -111,10 +111,10 @@ PROBLEMS = {
         least=-8,
     ),
     "press": Limited(
-        *(press, np.full(1000, 0.001), 12, 3, 30),
+        *(press, np.full(100, 0.01), 12, 3, 30),
         rule=lambda wear: jnp.where(wear > 2, 0, 1),
-        require="P(failures > 0) <= 0.02",
+        require="P(failures > 0) <= 0.05",
         slack=lambda metrics: -1.0 * metrics["failures"],
-        least=-0.02,
+        least=-0.05,
     ),
 }

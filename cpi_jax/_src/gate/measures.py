@@ -63,7 +63,7 @@ class Measured(NamedTuple):
         samples, repeats: how many there were, and the episodes of each.
         metrics: `[policies, metrics]`, or None.
         slacks, parts: for each requirement, its slack `[2]`, and the sums of its parts `[2, 2]`.
-        won: with too few scenarios for a mean, the share on which the candidate gains; else None.
+        won: with too few scenarios for a mean, the share on which the candidate gains, less ½.
     """
 
     samples: Any
@@ -85,7 +85,7 @@ class Measured(NamedTuple):
 
     @property
     def wins_most(self) -> Any:
-        return self.are_met & (self.won is not None and self.won.lower > 0.5)
+        return self.are_met & (self.won is not None and self.won.lower > 0)
 
 
 class Measures(Pytree):
@@ -119,7 +119,7 @@ class Measures(Pytree):
             metrics=Row.empty(shape, None, reported / (2 * np.prod(shape))) if shape[1] else None,
             slacks=tuple(slacks),
             parts=xp.zeros((len(requirements), 2, 2), xp.float32),
-            won=Row.empty((), (0, 1), claimed) if counts_wins else None,
+            won=Row.empty((), (-0.5, 0.5), claimed) if counts_wins else None,
         ), f32(levels - taken)
 
     def added(self, found: list[Returns], valid: jax.Array) -> "Measures":
@@ -128,7 +128,9 @@ class Measures(Pytree):
             metrics = jnp.stack([each.metrics for each in found])  # type: ignore[misc]
             new = new._replace(metrics=self.metrics.added(metrics, valid))
         if self.won is not None:
-            new = new._replace(won=self.won.added(f32(found[1].lower > found[0].upper), valid))
+            new = new._replace(
+                won=self.won.added(f32(found[1].lower > found[0].upper) - 0.5, valid)
+            )
         if not self.requirements:
             return new
         parts, slacks = jnp.stack([each.parts for each in found], 1), []  # type: ignore[misc]

@@ -85,7 +85,7 @@ class Tuner:
         strategy, (key, meter), before = search.strategy, meter.split(), meter.spent
         shape = strategy.population, self.parameters.size
         moves = strategy.samples(_normals(key, xp.zeros(shape, xp.float32))) - strategy.mean
-        deviations = xp.clip(strategy.deviations, self._least_deviations, MOST_DEVIATION)
+        deviations = xp.clip(strategy.deviations, self._least_deviations(search), MOST_DEVIATION)
         scale = deviations / strategy.deviations
         samples = xp.clip(strategy.mean + scale * moves, 0, 1)
         points = [*map(self._point, samples), *[self._written] * self._is_paired]
@@ -96,7 +96,8 @@ class Tuner:
         order = xp.argsort(-means[: len(samples)])  # One that broke has NaN, and comes last.
         if search.slack is not None:
             shortfalls, slack = self._shortfalls(search, found, len(samples), meter)
-            order = order[xp.argsort(shortfalls[order], stable=True)]
+            # Of points that fall equally short, the one that earns more must not be preferred.
+            order = xp.lexsort((xp.where(shortfalls > 0, 0, xp.argsort(order)), shortfalls))
             search = search._replace(slack=slack)
         ranked = samples[order]
         told = strategy.told(strategy.mean + (ranked - strategy.mean) / scale)
@@ -200,10 +201,11 @@ class Tuner:
         low, high, whole = map(self.parameters.column, ("low", "high", "is_whole"))
         return low - whole / 2, np.maximum(high - low + whole, 1e-30)
 
-    @property
-    def _least_deviations(self) -> np.ndarray:
+    def _least_deviations(self, search: Search) -> Any:
+        """A search that clearly breaks a requirement must stay wide enough to find a way back."""
         of_integers = INTEGER_DEVIATION * self.parameters.column("is_whole") / self._cube[1]
-        return np.maximum(of_integers, LEAST_DEVIATION)
+        is_lost = search.slack is not None and (search.slack.mean < -2 * search.slack.error).any()
+        return f32(xp.maximum(of_integers, xp.where(is_lost, FIRST_DEVIATION, LEAST_DEVIATION)))
 
 
 def _bounded(strategy: Strategy) -> Strategy:

@@ -83,7 +83,8 @@ def _may_hide_state(problem: MDP) -> bool:
 
 
 def lacks_signal(problem: MDP, review: Review) -> bool:
-    return bool(review.flat and not review.gain > 0) and _shared_offset(problem) is None
+    is_flat = bool(review.flat and not review.gain > 0) and not problem._requirements
+    return is_flat and _shared_offset(problem) is None
 
 
 def _cause(problem: MDP, review: Review, result: Result, budget: int) -> str:

@@ -185,7 +185,7 @@ def certificate_of(terms: Terms, claims: Claims, updates: int | None) -> Certifi
 def _scenario_claims(measured: Measured | None, is_new: bool) -> dict[str, Any]:
     if measured is None or not measured.samples:
         return {}
-    won = float(measured.won.lower) if measured.won and is_new else None
+    won = 0.5 + float(measured.won.lower) if measured.won and is_new else None
     return {
         "scenarios": int(measured.samples),
         "repeats": int(measured.repeats),

@@ -18,7 +18,7 @@ from cpi_jax._src.world.host.replay import all_alike, layers_of, replay
 EPISODES, STEPS, SEARCHED_STEPS = 32, 1024, 20_000  # The last is to find where episodes end.
 STARTS, RESETS, RESET_SECONDS = 64, 1000, 1.0
 WITNESSES, WITNESSED_STEPS = 4, 32
-COMPARED = 8  # Scenarios.
+COMPARED = 8  # Scenarios, and seeds for each.
 IGNORED = (
     "Every scenario that was tried gave the same episode, so nothing would be held out. Have "
     "`reset` take its data from `options`, and any wrapper or `restart` pass them on."
@@ -142,11 +142,15 @@ def _check_scenarios(player: Player) -> None:
     recipe = player.recipe
     if recipe.split is None:
         return
-    cases = range(0, recipe.split.learning.size, -(-recipe.split.learning.size // COMPARED))
-    for wide in {False, recipe.restart is not None}:
-        jobs = [Job(1, wide, STEPS // 8, STEPS // 8, case) for case in [*cases, -1]]
+    cases = np.linspace(0, len(recipe.scenarios) - 1, COMPARED, dtype=int).tolist()
+
+    def are_alike(seed: int, wide: bool) -> bool:
+        jobs = [Job(seed, wide, STEPS // 8, STEPS // 8, case) for case in cases]
         first, *others = player.play(recipe.at_random(), jobs)
-        if all_alike(recipe.layout, [first] * len(others), others):
+        return all_alike(recipe.layout, [first] * len(others), others)
+
+    for wide in {False, recipe.restart is not None}:
+        if all(are_alike(seed, wide) for seed in range(COMPARED)):
             raise InputError(IGNORED)
 
 
