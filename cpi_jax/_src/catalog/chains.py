@@ -34,7 +34,7 @@ def serial_chain() -> Problem:
         return f32(jnp.append(stock, order[2])), cost, jnp.array(False)
 
     return TestBed(
-        step=step,  # type: ignore[arg-type]
+        step=step,
         restart=lambda key: f32([1, 6, 6, 5]),
         action_range=(np.zeros(3), LARGEST_ORDER),
         average=True,
@@ -83,7 +83,7 @@ def warehouse(*, emergency_share: float = 0.8) -> Problem:
 
     grid = list(itertools.product(range(34, 50), range(4, 11)))
     return TestBed(
-        step=step,  # type: ignore[arg-type]
+        step=step,
         restart=lambda key: i32([12, 9, 5, 5, 5]),
         num_actions=(MOST_BOUGHT + 1, *[MOST_SHIPPED + 1] * RETAILERS),
         horizon=100,

@@ -80,7 +80,7 @@ def zipkin(*, demand: str = "poisson", penalty: float = 4.0, lead_time: int = 4)
 
     levels = np.arange(MEAN * (lead_time + 1) + int(max_order * (lead_time + 1) ** 0.5))
     return TestBed(
-        step=step,  # type: ignore[arg-type]
+        step=step,
         restart=lambda key: jnp.full(lead_time, MEAN, jnp.int32),
         num_actions=max_order + 1,
         average=True,

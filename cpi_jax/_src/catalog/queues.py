@@ -82,7 +82,7 @@ def _network(classes: Sequence[Class]) -> Problem:
 
     flows = np.linalg.solve(np.eye(len(classes)) - routes.T, arriving)
     return TestBed(
-        step=step,  # type: ignore[arg-type]
+        step=step,
         restart=lambda key: jnp.zeros(len(classes), jnp.int32),
         action_mask=action_mask,
         num_actions=len(choices),

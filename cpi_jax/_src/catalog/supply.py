@@ -43,7 +43,7 @@ def perishable(
 
     levels = np.arange(MOST_FRESH * (lead_time + 1))
     return TestBed(
-        step=step,  # type: ignore[arg-type]
+        step=step,
         restart=lambda key: jnp.zeros(life + lead_time - 1, jnp.int32),
         num_actions=MOST_FRESH + 1,
         discount=0.99,
@@ -76,7 +76,7 @@ def dual_sourcing(*, lead_time: int = 2, express_cost: float = 105.0) -> Problem
     totals = range(sizes - 1, sizes + 3 * lead_time + 1)
     grid = list(itertools.product([3, 4], totals, range(1, sizes)))
     return TestBed(
-        step=step,  # type: ignore[arg-type]
+        step=step,
         restart=lambda key: jnp.full(lead_time, 2, jnp.int32),
         num_actions=sizes**2,
         average=True,

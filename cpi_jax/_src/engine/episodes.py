@@ -268,7 +268,7 @@ def _advance(
     )
     if lanes.bulk is not None:
         after = after._replace(bulk=lanes.bulk + jnp.where(moving, abs(after.total), 0))
-    if metrics is not None:
+    if lanes.metrics is not None:
         counts = (
             moving
             & ~jnp.isnan(reward)

@@ -26,8 +26,8 @@ WIDEST, MOST_BYTES = 64, 2**26  # Of a batch of episodes.
 class Wanted(NamedTuple):
     """For each episode from D: its seed, and the place of its scenario or 0."""
 
-    seeds: np.ndarray
-    cases: np.ndarray
+    seeds: Any
+    cases: Any
 
 
 class _Size(Pytree):

@@ -58,5 +58,6 @@ class Headroom(NamedTuple):
 def slack_of(world: World, baseline: Returns, own: Returns) -> Moments:
     """`[requirements]`, on common random numbers."""
     each = zip(world.requirements, baseline.parts, own.parts, strict=True)  # type: ignore[arg-type]
-    found = [Moments.of(*one.slack(*parts, baseline.valid & own.valid)) for one, *parts in each]
+    valid = baseline.valid & own.valid
+    found = [Moments.of(*one.slack(old, new, valid)) for one, old, new in each]
     return jax.tree.map(lambda *x: f32(xp.stack(x)), *found)

@@ -208,10 +208,8 @@ class Gate:
         proved = select(
             accepted | renewed, Proved(own, start, slope, length, gain.is_excused), kept
         )
-        if (measured := gain.measured) is not None:
-            measured = select(
-                self.from_start | self.world.restarts_at_start, measured, findings[-1].measured
-            )
+        from_start = self.from_start | self.world.restarts_at_start
+        if (measured := select(from_start, gain.measured, findings[-1].measured)) is not None:
             is_news = accepted | ((renewed | (state.updates == 0)) & (measured.samples > 0))
             state = state._replace(measured=select(is_news, measured, state.measured))
 
@@ -299,7 +297,7 @@ class Gate:
             notes=Notes(Outlook.unknown(self.world), f32(np.inf), unknown, no, i32(0), i32(0)),
             updates=i32(0),
             stop=i32(Stop.RUNNING),
-            measured=measures and measures.found(1),
+            measured=None if measures is None else measures.found(1),
         )
 
     @property

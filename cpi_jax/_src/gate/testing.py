@@ -125,7 +125,7 @@ def _test(
     tally, meter = gather(world, policies, source, tally, meter, wanted)
     lower, outlook = tally.lower, _outlook(world, tally)
     holds, is_excused = lower[-1] > claim.threshold, xp.array(False)
-    measured = tally.measures and tally.measures.found(source.repeats)
+    measured = None if tally.measures is None else tally.measures.found(source.repeats)
     if measured is not None:
         is_sound = ~tally.broken & (meter.faults == 0) & (long_run is None or long_run.keeps_limits)
         seems_to_gain = outlook.gains.mean > claim.threshold

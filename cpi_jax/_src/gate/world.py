@@ -136,7 +136,7 @@ class World(Pytree):
         """That a closing test should have."""
         if self.has_scenarios:
             return self.most_pairs
-        needs = [FEWEST_PAIRS * (not self.bounded)]
+        needs: list[float] = [FEWEST_PAIRS * (not self.bounded)]
         for each in self.requirements:
             needs.append(CHANCE_PAIRS / each.room if each.room else 2 * FEWEST_PAIRS * each.group)
         return max(needs)

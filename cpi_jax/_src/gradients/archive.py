@@ -82,7 +82,7 @@ class Explorer(NamedTuple):
         lanes = select(is_known, (*take(cells[:2], origin), origin), afresh)
         act = UniformPolicy(problem.space).sampler()
 
-        def step(carry: tuple[Any, ...], turn: jax.Array) -> tuple[Any, jax.Array]:
+        def step(carry: tuple[Any, ...], turn: jax.Array) -> tuple[Any, Any]:
             search, state, time, cell, live = carry
             search, cell = self._visit(
                 search, Cells(state, time, cell, self._names(search, state)), live

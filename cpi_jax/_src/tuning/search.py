@@ -24,6 +24,7 @@ from cpi_jax._src.world.faults import Fault
 
 # Of a parameter's range: the deviation of its first samples, and the least and the most later.
 FIRST_DEVIATION, LEAST_DEVIATION, MOST_DEVIATION = 0.2, 0.002, 0.4
+LIMITED = 0.1, 0.02  # The least with requirements: while one is broken, and otherwise.
 INTEGER_DEVIATION = 0.4  # The least, or all samples would round to the same integer.
 GENERATIONS = 24  # Each takes one in so many of the steps so far, for every four parameters.
 CHECK_SHARE, FEWEST_CHECKED = 0.05, 12  # Of the steps so far, and episodes.
@@ -202,10 +203,11 @@ class Tuner:
         return low - whole / 2, np.maximum(high - low + whole, 1e-30)
 
     def _least_deviations(self, search: Search) -> Any:
-        """A search that clearly breaks a requirement must stay wide enough to find a way back."""
+        """Its points must differ enough to show the way back, once it has crossed a limit."""
         of_integers = INTEGER_DEVIATION * self.parameters.column("is_whole") / self._cube[1]
-        is_lost = search.slack is not None and (search.slack.mean < -2 * search.slack.error).any()
-        return f32(xp.maximum(of_integers, xp.where(is_lost, FIRST_DEVIATION, LEAST_DEVIATION)))
+        if search.slack is None:
+            return np.maximum(of_integers, LEAST_DEVIATION)
+        return f32(xp.maximum(of_integers, xp.where((search.slack.mean < 0).any(), *LIMITED)))
 
 
 def _bounded(strategy: Strategy) -> Strategy:

@@ -177,7 +177,8 @@ def _departures(problem: MDP, policy: Policy, episodes: list[Sample]) -> dict[st
 def _lows(layout: Layout) -> np.ndarray:
     """What turns the positions in a flat action into values."""
     listed = [low for slot in layout.slots if slot.listed for low in slot.low]
-    return np.float32(listed + [0] * (sum(len(slot.low) for slot in layout.slots) - len(listed)))
+    entries = sum(len(slot.low) for slot in layout.slots)
+    return np.array(listed + [0] * (entries - len(listed)), np.float32)
 
 
 def _names(name: str, count: int) -> list[str]:

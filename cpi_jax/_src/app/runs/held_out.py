@@ -75,22 +75,17 @@ def _marks(problem: Any) -> list[str]:
     else:
         leaves = list(map(np.asarray, jax.tree.leaves(problem.scenarios)))
         are_places = all(leaf.ndim == 1 and leaf.dtype.kind != "f" for leaf in leaves)
-        context = _data_in(problem) if are_places else b""
+        context = _data_in(problem, size) if are_places else b""
         each = [
             b"".join(x[place].tobytes() for x in leaves) for place in range(first, first + size)
         ]
     return sorted({_digest(context + scenario) for scenario in each})[:MOST_MARKS]
 
 
-def _data_in(problem: MDP) -> bytes:
-    arrays = [
-        np.asarray(x) for x in constants_in(problem) if np.size(x) >= problem._split.testing.size
-    ]  # type: ignore[union-attr]
-    return (
-        _digest(b"".join(x.tobytes() for x in arrays)).encode()
-        if arrays
-        else hash_of_code(problem).encode()
-    )
+def _data_in(problem: MDP, scenarios: int) -> bytes:
+    """The arrays that places may point into, or else the code."""
+    arrays = [np.asarray(x).tobytes() for x in constants_in(problem) if np.size(x) >= scenarios]
+    return (_digest(b"".join(arrays)) if arrays else hash_of_code(problem)).encode()
 
 
 def _digest(content: bytes) -> str:

@@ -65,11 +65,11 @@ def metrics_of(
     def figures(row: int, place: int) -> tuple[float, Interval]:
         return float(seen.mean[row, place]), (float(lower[row, place]), float(upper[row, place]))
 
-    last, is_compared = 0 if unchanged else -1, len(lower) > 1 or unchanged
-    return {
-        name: Metric(*(figures(0, place) if is_compared else (None, None)), *figures(last, place))
-        for place, name in enumerate(names)
-    }
+    def metric(place: int) -> Metric:
+        before = figures(0, place) if len(lower) > 1 or unchanged else (None, None)
+        return Metric(before[0], before[1], *figures(0 if unchanged else -1, place))
+
+    return {name: metric(place) for place, name in enumerate(names)}
 
 
 def limits_of(
@@ -85,7 +85,7 @@ def limits_of(
 
 def loaded_metrics(saved: dict[str, Any] | None) -> dict[str, Metric] | None:
     def metric(fields: dict[str, Any]) -> Metric:
-        ends = {name: loaded_interval(x) for name, x in fields.items() if isinstance(x, list)}
+        ends: Any = {n: loaded_interval(x) for n, x in fields.items() if isinstance(x, list)}
         return Metric(**fields | ends)
 
     return None if saved is None else {name: metric(fields) for name, fields in saved.items()}

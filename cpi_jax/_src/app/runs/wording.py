@@ -245,11 +245,8 @@ def _without_a_gain(result: Result, certificate: Certificate, broken: str) -> st
         )
     sentence = f"The first policy breaks {broken}. A policy was found that meets your requirements"
     most, noun = -certificate.gain_at_least, measure(result)
-    price = (
-        f"costs about {-result.start_gain:.4g}"
-        if (result.start_gain or 0) < 0
-        else "seems to cost nothing"
-    )  # type: ignore[operator]
+    loss = -(result.start_gain or 0)
+    price = f"costs about {loss:.4g}" if loss > 0 else "seems to cost nothing"
     bound = f", and at most {rounded(most, down=False)}" if math.isfinite(most) else ""
     return f"{sentence}. In {noun}, that {price}{bound}."
 
