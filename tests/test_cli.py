@@ -60,7 +60,7 @@ def test_solve_save_evaluate_and_continue(cli):
     }
 
     figures = cli("plot run").split()
-    assert len(figures) == 4
+    assert figures == ["run/returns.png", "run/occupancy.png"]
     assert all(Path(name).read_bytes().startswith(b"\x89PNG") for name in figures)
 
     np.save("table.npy", found["policy"])

@@ -171,7 +171,10 @@ def test_a_gpu_steps_in_fixed_loops_that_never_ask_the_host(margin):
 
 @pytest.mark.usefixtures("on_a_gpu")
 def test_a_gated_ppo_run_is_a_small_program():
-    assert count_equations(traced(walk(), cpi_jax.CPI()).jaxpr) < 9000
+    problems = walk()._replace(_dense=True), walk()
+    plain, with_archive = (count_equations(traced(x, cpi_jax.CPI()).jaxpr) for x in problems)
+    assert plain < 9000
+    assert plain < with_archive < 1.25 * plain
 
 
 @pytest.mark.parametrize(

@@ -261,3 +261,24 @@ def test_a_sweep_has_metrics_requirements_and_parameters(tmp_path):
     assert table["requirements_met"].all()
     assert (table["metric.late.after_low"] < 0.2 + 0.4 * shares).all()
     assert (0.2 + 0.4 * shares < table["metric.late.after_high"].clip(upper=0.4)).all()
+
+
+@pytest.mark.parametrize(
+    ("text", "verdict"),
+    [
+        ("spend <= 10", "undecided"),
+        ("cost <= 10", "undecided"),
+        ("P(spend > 10) <= 0.1", "met"),
+        ("P(cost >= 10) <= 0.1", "broken"),
+        ("accidents <= 0.0001", "undecided"),
+    ],
+)
+def test_neither_rounding_nor_an_event_that_was_never_seen_decides(text, verdict):
+    def step(key, state, action):
+        return state, 0.1, False, {"spend": 0.1, "accidents": jax.random.bernoulli(key, 1e-6)}
+
+    problem = cpi_jax.Problem(
+        step=step, restart=lambda key: 0, num_actions=2, horizon=100, costs=True
+    )
+    found = cpi_jax.certify(problem, hasty, baseline=careful, require=text, budget=6e4)
+    assert found.certificate.requirements[0].after.verdict == verdict

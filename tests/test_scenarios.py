@@ -9,6 +9,7 @@ import cpi_jax
 from cpi_jax import InputError
 from cpi_jax._src.app.runs.held_out import Ledger, ledger
 from cpi_jax._src.gate.world import World
+from cpi_jax._src.world.scenarios import as_scenarios
 from cpi_jax.methods import PaperCPI
 from experiments.audit.deployed import careful, hasty
 from experiments.deployment import trading
@@ -44,6 +45,7 @@ class Market(gymnasium.Env):
 
 
 DAYS = np.random.default_rng(0).normal(1, 1, 300)
+WINDOWS = np.lib.stride_tricks.sliding_window_view(DAYS, 7)
 KINDS = {
     "simulator": paying,
     "environment": lambda days: cpi_jax.from_gymnasium(
@@ -73,6 +75,20 @@ def test_each_held_out_scenario_counts_once():
         assert found.gain == pytest.approx(held_out.mean(), abs=1e-3)
         assert 0 < found.certificate.gain_at_least < held_out.mean() - 1.6 * held_out.std() / 10
         assert "100 held-out scenarios" in " ".join(str(found).split())
+
+
+def test_a_budget_that_pays_for_some_of_them_takes_those_from_their_whole_time():
+    days = np.where(np.arange(900) < 700, 2.0, -2.0)
+    found = cpi_jax.certify(paying(days), hasty, baseline=careful, budget=200)
+    assert (found.pairs, found.gain) == (100, pytest.approx(-2 / 3, abs=0.4))
+    assert "from all 300" in found.certificate.assumptions[0]
+
+
+@pytest.mark.parametrize("mean", [0.2, 3, 40])
+def test_counts_that_are_alike_only_by_chance_are_accepted(mean):
+    counts = np.random.default_rng(0).poisson(mean, (3000, 7))
+    hours = (np.arange(3000)[:, None] + np.arange(7)) % 24
+    assert as_scenarios({"counts": counts, "hours": hours})["counts"].shape == (3000, 7)
 
 
 def test_evaluate_uses_the_held_out_share():
@@ -131,7 +147,10 @@ def test_scenarios_come_as_people_hold_them(days):
         (lambda: paying(np.append(DAYS, np.nan)), "Scenario 300 holds NaN"),
         (lambda: paying({"a": DAYS, "b": DAYS[1:]}), "first axis"),
         (lambda: paying(["monday"] * 60), "numbers"),
-        (lambda: paying(np.lib.stride_tricks.sliding_window_view(DAYS, 7)[::2]), "overlap"),
+        (lambda: paying(WINDOWS[::2]), "overlap"),
+        (lambda: paying(np.random.default_rng(0).permutation(WINDOWS)), "overlap"),
+        (lambda: KINDS["environment"](WINDOWS), "overlap"),
+        (lambda: paying(np.tile(WINDOWS[::7], (5, 1))), "copies of others"),
         (lambda: paying(DAYS, lambda key, day: jax.random.choice(key, DAYS)), "does not use"),
         (lambda: paying(None, lambda key: 0.0, held_out=0.5), "Give those too"),
         (

@@ -15,6 +15,7 @@ import cpi_jax
 from cpi_jax import InputError
 from cpi_jax._src.app.cli.main import main
 from cpi_jax._src.base.control import driven_by
+from cpi_jax._src.methods.driver import inputs_of
 from cpi_jax._src.runtime.parameters import with_parameters
 from cpi_jax._src.tuning.cma import Strategy
 
@@ -235,3 +236,15 @@ def test_the_command_and_a_sweep_under_vmap_tune(tmp_path, capsys):
     assert (rows["gain_at_least"] > 1.6).all()
     for parameters in [*found, *map(json.loads, rows["parameters"])]:
         np.testing.assert_allclose(parameters["aim"], TARGET, atol=0.1)
+
+
+def test_the_rule_as_written_keeps_pythons_own_arithmetic():
+    def rule(level, share=0.6):
+        return jnp.where(level < share * 50, 1, 0)
+
+    def step(key, level, action):
+        return level + action, 0.0, False
+
+    problem = cpi_jax.Problem(step=step, restart=lambda key: 0, num_actions=2, horizon=40)
+    first = inputs_of(problem, cpi_jax.CPI(), rule, 1e4, {"share": (0.0, 1.0)}).first
+    assert cpi_jax.episode(problem, first)["observation"].max() == 30

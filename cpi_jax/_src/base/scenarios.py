@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cpi_jax._src.base.errors import InputError, check_number
 
 HELD_OUT = 1 / 3
@@ -12,7 +14,7 @@ FEWEST_HELD_OUT = 10  # With fewer, not even a gain on every one of them would s
 class Cases(NamedTuple):
     """`size` scenarios, from the one at `first`.
 
-    With `repeats`, they are taken in order, and a sample is the mean of so many episodes on one.
+    With `repeats`, they are taken in turn, and a sample is the mean of so many episodes on one.
     With 0, each episode is a sample, on one drawn at random.
     """
 
@@ -25,6 +27,11 @@ class Split(NamedTuple):
     learning: Cases
     selecting: Cases
     testing: Cases
+
+    def order(self) -> np.ndarray:
+        """Their places, shuffled within each part, so that any first few span all of its time."""
+        random = np.random.default_rng(0)
+        return np.concatenate([x.first + random.permutation(x.size) for x in self], dtype=np.int32)
 
 
 def split_of(scenarios: int | None, held_out: float | None) -> Split | None:

@@ -74,7 +74,7 @@ class _Lanes(NamedTuple):
     live: jax.Array
     total: jax.Array
     bulk: jax.Array | None  # Without a range: the sum of the running total's sizes.
-    metrics: jax.Array | None
+    metrics: Any  # Their sums and then the reward's, and what rounding lost of each; or None.
     # [1, lanes]
     running: jax.Array
     seed: Seed
@@ -172,19 +172,20 @@ def _stepped(
     branches, policy = problem.num_actions if each_action else 1, for_sampling(problem, policy)
     sampler = policy.sampler()
     simple, checked = needs_only_gathers(problem, policy), not isinstance(problem, TabularMDP)
-    rules, measures = [] if each_action else rules_in_turn(problem, policy), len(problem.metrics)
+    rules = [] if each_action else rules_in_turn(problem, policy)
 
     def begin(index: jax.Array) -> _Lanes:
         noise = Noise.of(key, index)
         state, horizon, actions = launch(noise, index)
         live = jnp.ones((branches, len(index)), bool) if actions is None else actions.T
         zeros = jnp.zeros((1, len(index)), jnp.int32)
+        sums = jnp.zeros((*live.shape, len(problem.metrics) + 1), jnp.float32)
         return _Lanes(
             state=jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (branches, *leaf.shape)), state),
             live=live,
             total=jnp.zeros(live.shape, jnp.float32),
             bulk=None if problem.bounded else jnp.zeros(live.shape, jnp.float32),
-            metrics=jnp.zeros((*live.shape, measures), jnp.float32) if measures else None,
+            metrics=(sums, sums) if problem.metrics or problem._requirements else None,
             running=live.any(0, keepdims=True) & (horizon > 0),
             seed=take(noise.seed, None),
             time=zeros,
@@ -212,7 +213,8 @@ def _stepped(
     def finish(lanes: _Lanes) -> _Ends:
         merged = _merged(lanes)[None] if merge else None
         faults = lanes.faults if checked else None
-        sums = lanes.total, lanes.bulk, lanes.metrics
+        total = lanes.metrics[0][..., -1] if problem._requirements else lanes.total
+        sums = total, lanes.bulk, lanes.metrics[0][..., :-1] if problem.metrics else None
         ends = _Ends(
             lanes.state, lanes.live, *sums, lanes.time, lanes.weight, lanes.steps, faults, merged
         )
@@ -269,19 +271,26 @@ def _advance(
     if lanes.bulk is not None:
         after = after._replace(bulk=lanes.bulk + jnp.where(moving, abs(after.total), 0))
     if lanes.metrics is not None:
-        counts = (
-            moving
-            & ~jnp.isnan(reward)
-            & (lanes.time >= (0 if problem.warm_up is None else problem.warm_up))
+        counts = moving & (lanes.time >= (0 if problem.warm_up is None else problem.warm_up))
+        given = (
+            []
+            if metrics is None
+            else [jnp.where((counts & ~jnp.isnan(reward))[..., None], metrics, 0)]
         )
-        added = jnp.where(counts[..., None], lanes.weight[..., None] * metrics, 0)
-        after = after._replace(metrics=lanes.metrics + added)
+        added = jnp.concatenate([*given, jnp.where(moving, reward, 0)[..., None]], -1)
+        after = after._replace(metrics=_kahan(*lanes.metrics, lanes.weight[..., None] * added))
     if raised is not None:
         after = after._replace(faults=lanes.faults | union(jnp.where(moving, raised, 0)))
     if merge:
         after = after._replace(intact=lanes.intact & ~_across(jnp.logical_or, moving & terminated))
         after = after._replace(running=after.running & ~_merged(after))
     return after
+
+
+def _kahan(total: jax.Array, lost: jax.Array, added: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """So that ten steps of 0.1 are not beyond a limit of 1."""
+    after = total + (added - lost)
+    return after, (after - total) - (added - lost)
 
 
 def _bracket(problem: MDP, ends: _Ends) -> tuple[Episodes, jax.Array]:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cpi_jax._src.base.control import Kernel
+from cpi_jax._src.base.control import Kernel, driven_by
 from cpi_jax._src.base.noise import Noise, key_of
 from cpi_jax._src.base.pytree import Pytree, i32, size_of, static, take
 from cpi_jax._src.base.scenarios import Cases
@@ -41,7 +41,8 @@ def recorded(problem: MDP, policy: Policy, wanted: Wanted, steps: int, viewed: i
     """
     if isinstance(problem, Environment):
         return _played(problem, policy, wanted, steps, viewed)
-    width = np.clip(MOST_BYTES // (steps * size_of(problem.example_view())), 1, WIDEST)
+    with driven_by(None):
+        width = np.clip(MOST_BYTES // (steps * size_of(problem.example_view())), 1, WIDEST)
     width, samples = 1 if rules_in_turn(problem, policy) else int(width), []
     for first in range(0, len(wanted.seeds), width):
         places = first + np.arange(width)

@@ -103,8 +103,11 @@ def sample_returns(problem: MDP, policy: Policy, draw: Draw, block: int, lanes: 
     def start(noise: Noise, index: jax.Array) -> State:
         if cases is None:
             return problem.draw_restart(noise)
+        order = problem._split.order()  # type: ignore[union-attr]
         own = Cases(
-            cases.first + jnp.minimum(index // repeats, cases.size - 1), i32(1), cases.repeats
+            lookup(order, cases.first + jnp.minimum(index // repeats, cases.size - 1)),
+            i32(1),
+            cases.repeats,
         )
         return problem._replace(_cases=select(cases.repeats > 0, own, cases)).draw_restart(noise)
 

@@ -56,6 +56,12 @@ class Row(NamedTuple):
         return Row(evidence, self.levels, Bounded(seen, *evidence.bounds(self.levels), *floors))
 
 
+def _wary(slack: Bounded) -> Bounded:
+    """Samples that never vary give no scale for a floor. Then an unseen one may miss by a unit."""
+    is_blind = (slack.seen.least == slack.seen.most) & (slack.lower < slack.floor.unseen_share)
+    return slack._replace(lower=jnp.where(is_blind, -jnp.inf, slack.lower))
+
+
 class Measured(NamedTuple):
     """Each is for the baseline, if there is one, and then the candidate.
 
@@ -136,7 +142,8 @@ class Measures(Pytree):
         parts, slacks = jnp.stack([each.parts for each in found], 1), []  # type: ignore[misc]
         for requirement, row, (old, own) in zip(self.requirements, self.slacks, parts, strict=True):
             (before, counted), (after, _) = (requirement.slack(old, x, valid) for x in (old, own))
-            slacks.append(row.added(jnp.stack([before, after]), counted))
+            row = row.added(jnp.stack([before, after]), counted)
+            slacks.append(row._replace(found=_wary(row.found)))
         return new._replace(slacks=tuple(slacks), parts=self.parts + parts.sum(-1, where=valid))
 
     def found(self, repeats: Any) -> Measured:

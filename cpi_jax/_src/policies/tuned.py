@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 
 from cpi_jax._src.base.errors import InputError
@@ -47,7 +47,7 @@ class Tuned(FunctionPolicy):
 
     @property
     def _leading(self) -> tuple[Any, ...]:
-        return (jax.numpy.asarray(self.point),)
+        return (jnp.asarray(self.point),)
 
     def in_python(self) -> FunctionPolicy:
         return self._replace(function=PythonRule(self.source, self.space, self.parameters))
@@ -70,4 +70,8 @@ class _AtPoint:
     parameters: Parameters
 
     def __call__(self, point: Any, *arguments: Any) -> Any:
-        return with_parameters(self.rule, self.parameters.traced_values(point))(*arguments)
+        """As written it is the untouched rule: 0.6 * 50 is 30 in Python, but not in float32."""
+        values = self.parameters.traced_values(point)
+        tuned = jnp.asarray(with_parameters(self.rule, values)(*arguments))
+        written = jnp.asarray(self.rule(*arguments)).reshape(tuned.shape)
+        return jnp.where((point == AS_WRITTEN).all(), written, tuned)

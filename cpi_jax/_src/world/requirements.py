@@ -14,6 +14,7 @@ from cpi_jax._src.base.pytree import f32
 
 OBJECTIVE = -1  # The row of an episode's totals that follows its metrics.
 OBJECTIVE_NAMES = {False: ("return", "reward"), True: ("cost",)}
+TIE, TIE_OF_MEANS = 2.0**-22, 2.0**-17  # Of a level. A scenario's mean has more roundings.
 NUMBER = r"[-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?\s*%?"
 RELATION = r"\s*(<=|>=|<|>|≤|≥)\s*"
 LIMIT = re.compile(rf"(.+?){RELATION}(?:({NUMBER})|(baseline)\s*(?:([-+])\s*({NUMBER}))?)")
@@ -32,7 +33,7 @@ class Event(NamedTuple):
     closed: bool
 
     def happens(self, total: jax.Array) -> jax.Array:
-        excess = self.sign * (total - f32(self.level))
+        excess = self.sign * _difference(total, f32(self.level), TIE)
         return excess >= 0 if self.closed else excess > 0
 
 
@@ -83,7 +84,7 @@ class Requirement(NamedTuple):
 
     def excess(self, parts: Any, level: Any) -> Any:
         """Its mean is above 0 if the figure is on the right side of `level`."""
-        return self.sign * (parts[0] - level * parts[1])
+        return self.sign * _difference(parts[0], level * parts[1], TIE_OF_MEANS)
 
     def slack(self, baseline: Any, own: Any, valid: Any) -> tuple[Any, Any]:
         """Samples whose mean is above 0 if it is met, from paired `parts`; and which are valid."""
@@ -93,7 +94,8 @@ class Requirement(NamedTuple):
         # En′/Ed′ − En/Ed − limit. Its noise is paired wherever both policies meet the same d.
         place = np.arange(len(valid))
         other = np.minimum(place ^ 1, len(valid) - 1)
-        above = (own[0] - self.limit * own[1]) * baseline[1, other] - baseline[0] * own[1, other]
+        gained = (own[0] - self.limit * own[1]) * baseline[1, other]
+        above = _difference(gained, baseline[0] * own[1, other], TIE_OF_MEANS)
         return self.sign * (above + above[other]) / 2, valid & valid[other] & (place < other)
 
 
@@ -138,6 +140,11 @@ def _parsed(text: str, rows: dict[str, int]) -> Requirement:
         return Requirement(text, row(figure), None, None, *terms)
     above, _, below = figure.partition("/")
     return Requirement(text, row(above), row(below), None, *terms)
+
+
+def _difference(one: Any, other: Any, tie: float) -> Any:
+    """0 if rounding could explain it."""
+    return (one - other) * (abs(one - other) > tie * abs(other))
 
 
 def _sign(relation: str) -> int:

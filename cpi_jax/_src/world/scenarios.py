@@ -1,14 +1,17 @@
-"""A JAX simulator's scenarios, as checked arrays."""
+"""Scenarios as checked arrays."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from cpi_jax._src.base.errors import InputError
-from cpi_jax._src.base.pytree import is_traced
+from cpi_jax._src.base.pytree import flatten, is_traced
 
-FEWEST_SHARED, COMPARED = 2, 8  # Entries that two windows share, and windows that are compared.
+VARIED, MOST_COPIES = 5, 0.1  # Scenarios with fewer different numbers may well be alike by chance.
+PROBES, MOST_MATCHES = 16, 1000
+OVERCOUNTED = "They would count as far more evidence than they are."
 
 
 def as_scenarios(given: Any) -> Any:
@@ -24,10 +27,23 @@ def as_scenarios(given: Any) -> Any:
     lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(arrays)}
     if len(lengths) != 1 or lengths == {()}:
         raise InputError(f"The arrays of scenarios must share their first axis, not {lengths}.")
-    for leaf in jax.tree.leaves(arrays):
-        if not is_traced(leaf):
-            _check_values(leaf)
+    if not is_traced(arrays):
+        for leaf in jax.tree.leaves(arrays):
+            if not (finite := np.isfinite(leaf).reshape(len(leaf), -1).all(1)).all():
+                raise InputError(
+                    f"Scenario {finite.argmin()} holds NaN or ∞. Fill it in, or drop it."
+                )
+        _check_apart(jax.tree.leaves(arrays))
     return arrays
+
+
+def check_options(scenarios: Sequence[Any]) -> None:
+    """An environment's, as far as they are arrays of one shape."""
+    try:
+        leaves = jax.tree.leaves(jax.tree.map(lambda *x: np.stack(x), *scenarios, is_leaf=_is_list))
+    except (TypeError, ValueError):
+        return
+    _check_apart([leaf for leaf in leaves if leaf.dtype.kind in "biuf"])
 
 
 def _is_list(node: Any) -> bool:
@@ -46,22 +62,43 @@ def _as_array(leaf: Any) -> Any:
     return narrow
 
 
-def _check_values(leaf: np.ndarray) -> None:
-    if not (finite := np.isfinite(leaf).reshape(len(leaf), -1).all(1)).all():
-        raise InputError(f"Scenario {finite.argmin()} holds NaN or ∞. Fill it in, or leave it out.")
-    if leaf.ndim < 2:
+def _check_apart(leaves: list[np.ndarray]) -> None:
+    """Scenarios that share their data would count as far more evidence than they are."""
+    if not leaves:
         return
-    some, following = leaf[:-1][:COMPARED], leaf[1:][:COMPARED]
-    for shift in range(1, leaf.shape[1] - FEWEST_SHARED + 1):
-        slides = (some[:, shift:] == following[:, :-shift]).all()
-        if slides and (leaf[:-1, shift:] == leaf[1:, :-shift]).all() and _varies(leaf[:, shift:]):
+    rows = np.hstack([leaf.reshape(len(leaf), -1) for leaf in leaves])
+    distinct, counts = np.unique(rows, axis=0, return_counts=True)
+    copies = sum(
+        n - 1
+        for row, n in zip(distinct[counts > 1], counts[counts > 1], strict=True)
+        if len({*row}) >= VARIED
+    )
+    if copies > MOST_COPIES * len(rows):
+        raise InputError(
+            f"{copies:,} scenarios are copies of others. {OVERCOUNTED} Give each once."
+        )
+    for leaf in leaves:
+        if leaf.ndim > 1 and len(np.unique(leaf, axis=0)) > len(leaf) / 2 and _overlap(leaf):
             raise InputError(
-                f"The scenarios are windows that overlap: each is the one before it, moved on by "
-                f"{shift}. They would count as far more evidence than they are. Cut the series "
-                "into pieces that share nothing, as series.reshape(-1, length) does."
+                f"The scenarios are windows that overlap. {OVERCOUNTED} Cut the series into pieces "
+                "that share nothing, as series.reshape(-1, length) does."
             )
 
 
-def _varies(shared: np.ndarray) -> bool:
-    """Unlike a calendar, which may well repeat so."""
-    return len(np.unique(shared, axis=0)) > len(shared) / 2
+def _overlap(windows: np.ndarray) -> bool:
+    """Whether most begin as another ends, for longer than chance would explain."""
+    flat = windows.reshape(*windows.shape[:2], -1)
+    _, codes, counts = np.unique(flatten(flat), axis=0, return_inverse=True, return_counts=True)
+    codes = codes.reshape(flat.shape[:2])
+    surprise, length = np.log(codes.size / counts), codes.shape[1]
+
+    def continues(own: np.ndarray) -> bool:
+        rows, shifts = np.nonzero((codes[:, 1:-1] == own[0]) & (codes[:, 2:] == own[1]))
+        return any(
+            (codes[row, shift:] == own[: length - shift]).all()
+            and surprise[[*{*own[: length - shift]}]].sum() > np.log(codes.size) + 2
+            for row, shift in zip(rows[:MOST_MATCHES], shifts + 1, strict=False)
+        )
+
+    probes = codes[:: -(-len(codes) // PROBES)]
+    return length > 2 and sum(map(continues, probes)) > len(probes) / 2

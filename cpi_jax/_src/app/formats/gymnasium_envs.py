@@ -21,6 +21,7 @@ from cpi_jax._src.world.host.player import Recipe, Restart
 from cpi_jax._src.world.host.replay import layers_of
 from cpi_jax._src.world.host.runner import Runner
 from cpi_jax._src.world.mdp import MDP
+from cpi_jax._src.world.scenarios import check_options
 from cpi_jax._src.world.spaces.product import space_for
 from cpi_jax._src.world.table import TabularMDP
 
@@ -77,6 +78,7 @@ def from_gymnasium(
     if not isinstance(scenarios, list | tuple | None):
         raise InputError(f"scenarios must be a list of options for `reset`, not {scenarios!r}.")
     split = split_of(None if scenarios is None else len(scenarios), held_out)
+    check_options(scenarios or ())
     is_restated = costs or reward_range or return_range or restart or metering.is_used or split
     with Generators().kept(), contextlib.ExitStack() as stack:
         first, second = (make(), make()) if make else (env, env)

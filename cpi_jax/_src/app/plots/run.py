@@ -15,10 +15,11 @@ MOST_LABELS = MOST_MARKERS = 40
 
 def run_figures(result: Result) -> dict[str, Figure]:
     alphas, gains = _column(result, "alpha"), _column(result, "gain_at_least")
+    has_returns = np.isfinite(getattr(result, f"{_source(result)}_return"))
     drawings = {
-        "returns": (_draw_returns, np.isfinite(getattr(result, f"{_source(result)}_return"))),
+        "returns": (_draw_returns, has_returns),
         "step_sizes": (_draw_step_sizes, np.isfinite(alphas).sum() > 1),
-        "gains": (_draw_gains, np.isfinite(gains).sum() > 1),
+        "gains": (_draw_gains, np.isfinite(gains).sum() > has_returns),
         "occupancy": (_draw_occupancy, result.occupancy is not None),
     }
     figures = {}

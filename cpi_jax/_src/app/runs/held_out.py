@@ -83,8 +83,8 @@ def _marks(problem: Any) -> list[str]:
 
 
 def _data_in(problem: MDP, scenarios: int) -> bytes:
-    """The arrays that places may point into, or else the code."""
-    arrays = [np.asarray(x).tobytes() for x in constants_in(problem) if np.size(x) >= scenarios]
+    """How the arrays begin that places may point into, since they may grow; or else the code."""
+    arrays = [np.ravel(x)[:8].tobytes() for x in constants_in(problem) if np.size(x) >= scenarios]
     return (_digest(b"".join(arrays)) if arrays else hash_of_code(problem)).encode()
 
 

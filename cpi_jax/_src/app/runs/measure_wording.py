@@ -40,10 +40,16 @@ def broken_before(certificate: Certificate) -> list[str]:
     return [repr(x.text) for x in certificate.requirements if x.before.verdict == "broken"]
 
 
+def caveat(certificate: Certificate) -> str:
+    """For a sentence that says that the requirements are met."""
+    share = max(each.after.unseen_share or 0 for each in certificate.requirements)
+    return f" (barring misses rarer than 1 in {one_in(share)})" if share else ""
+
+
 def claims(certificate: Certificate) -> Iterator[str]:
     """Of a certificate, beside those on the gain."""
     if (share := certificate.share_won_at_least) is not None:
-        yield f"it gains on at least {percent(share)} of new scenarios{_averaged(certificate)}"
+        yield f"it gains on at least {percent(share)} of new scenarios{averaged(certificate)}"
     is_run = certificate.updates is not None
     names = ("first policy", "policy") if is_run else ("baseline", "candidate")
     unit = "scenario" if certificate.scenarios else "episode"
@@ -69,7 +75,7 @@ def scenario_assumptions(certificate: Certificate) -> Iterator[str]:
         return
     yield (
         f"The evidence is {certificate.scenarios:,} held-out scenarios, each counted once"
-        f"{_averaged(certificate)}. It assumes that they are independent, that the future is drawn "
+        f"{averaged(certificate)}. It assumes that they are independent, that the future is drawn "
         "as they were, and that nothing was chosen by looking at them."
     )
     if certificate.tests_on_scenarios == 1:
@@ -86,7 +92,7 @@ def percent(share: float) -> str:
     return f"{math.floor(100 * share)}%"
 
 
-def _averaged(certificate: Certificate) -> str:
+def averaged(certificate: Certificate) -> str:
     repeats = certificate.repeats or 1
     return f", by the mean of {repeats:,} episodes on each" if repeats > 1 else ""
 

@@ -47,6 +47,7 @@ AS_GIVEN = "The rule has no reset, so each episode began with its memory as you 
 WAS_RESET = "Each episode began with the rule's own reset()."
 ENDS = "Once an episode has ended, each later step of the window counts as 0."
 LIFTED = "Episodes go on past the environment's time limit of {:,} steps."
+SOME = "The budget paid for only those, which were picked at random from all {:,}."
 RECORD = (
     "The simulator holds an array of {:,} entries. If that is recorded data, the claim is about "
     "that array, and not about new data. To hold some of it out, give it as scenarios."
@@ -198,7 +199,9 @@ def with_assumptions(certificate: Certificate, problem: MDP, policies: Any) -> C
     findings = problem.runner.findings if isinstance(problem, Environment) else None
     limit = problem._lifted_limit if isinstance(problem, TabularMDP) else 0
     record = findings.record if findings else longest_record(constants_in(problem))
+    held_out = problem._split.testing.size if problem._split else 0
     assumed = {
+        SOME.format(held_out): (certificate.scenarios or held_out) < held_out,
         RECORD.format(record): record > 0 and problem._split is None,
         VOUCHED: bool(findings and findings.recipe.independent),
         AS_GIVEN: any(rule.memory.is_used and not rule.reset for rule in rules),

@@ -222,7 +222,7 @@ def what_happened(result: Result) -> str:
     if not certificate.requirements:
         return f"{sentence}."
     unlike = f", where the first breaks {broken}" if broken else ""
-    return f"{sentence}. It meets your requirements{unlike}."
+    return f"{sentence}. It meets your requirements{measure_wording.caveat(certificate)}{unlike}."
 
 
 def _why_kept(certificate: Certificate, broken: str) -> str:
@@ -239,15 +239,19 @@ def _without_a_gain(result: Result, certificate: Certificate, broken: str) -> st
     if not broken:
         share = measure_wording.percent(certificate.share_won_at_least or 0)
         return (
-            f"A policy was found that gains on most new scenarios: on at least {share} of them. "
+            f"A policy was found that gains on most new scenarios: on at least {share} of them"
+            f"{measure_wording.averaged(certificate)}. "
             f"{certificate.scenarios} held-out scenarios are too few to prove a "
             f"{gain_noun(result)} in the mean."
         )
     sentence = f"The first policy breaks {broken}. A policy was found that meets your requirements"
+    sentence += measure_wording.caveat(certificate)
     most, noun = -certificate.gain_at_least, measure(result)
     loss = -(result.start_gain or 0)
     price = f"costs about {loss:.4g}" if loss > 0 else "seems to cost nothing"
     bound = f", and at most {rounded(most, down=False)}" if math.isfinite(most) else ""
+    if bound and certificate.floor is not None:
+        bound += f" unless it has losses rarer than 1 in {one_in(certificate.unseen_share)}"
     return f"{sentence}. In {noun}, that {price}{bound}."
 
 
