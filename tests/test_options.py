@@ -37,7 +37,7 @@ FLAGS = {
     "--entropy": 1, "--iterations": 1, "--exact": None, "--first-order": None, "--code": "a=b.py:c",
     "--out": "out", "--json": None, "--baseline": "table.csv", "--rollouts": 100, "--margin": 9,
     "--methods": "exact,psdp", "--seeds": 2, "--cluster": "", "--width": 3, "--dry-run": None,
-    "--gain-from": "restart", "--memory": 2, "--tune": "level=0:1",
+    "--gain-from": "restart", "--memory": 2, "--tune": "level=0:1", "--require": "return > 1",
 }
 # fmt: on
 MODEL = "chain:n=4"
@@ -49,6 +49,7 @@ COMMANDS = {
     "sweep": ["spec.toml", "--out", "first", "--json"],
     "export": [MODEL, "model.csv"],
     "plot": ["first"],
+    "report": ["first"],
     "list": [],
 }
 

@@ -54,7 +54,8 @@ def test_a_run_opens_whole(name):
     result = load_saved(name)
     assert_holds_all_of(result, written)
     assert len(result.history) == result.certificate.updates > 0
-    assert set(cpi_jax.plot(SAVED / name)) == {"returns", "step_sizes", "gains", "occupancy"}
+    by_update = {"step_sizes", "gains"} if len(result.history) > 1 else set()
+    assert set(cpi_jax.plot(SAVED / name)) == {"returns", "occupancy"} | by_update
 
 
 def test_a_saved_table_still_earns_what_was_reported():

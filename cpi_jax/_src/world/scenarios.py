@@ -64,19 +64,17 @@ def _as_array(leaf: Any) -> Any:
 
 def _check_apart(leaves: list[np.ndarray]) -> None:
     """Scenarios that share their data would count as far more evidence than they are."""
-    if not leaves:
-        return
-    rows = np.hstack([leaf.reshape(len(leaf), -1) for leaf in leaves])
-    distinct, counts = np.unique(rows, axis=0, return_counts=True)
-    copies = sum(
-        n - 1
-        for row, n in zip(distinct[counts > 1], counts[counts > 1], strict=True)
-        if len({*row}) >= VARIED
-    )
-    if copies > MOST_COPIES * len(rows):
-        raise InputError(
-            f"{copies:,} scenarios are copies of others. {OVERCOUNTED} Give each once."
-        )
+    rows = [leaf.reshape(len(leaf), -1) for leaf in leaves]
+    varied = [x for x in rows if np.median([len({*row}) for row in x[:PROBES]]) >= VARIED]
+    if varied:
+        distinct, of_varied = (len(np.unique(np.hstack(x), axis=0)) for x in (rows, varied))
+        # A calendar is varied and repeats too, but then the rest of a scenario differs.
+        if distinct == of_varied and (copies := len(rows[0]) - distinct) > MOST_COPIES * len(
+            rows[0]
+        ):
+            raise InputError(
+                f"{copies:,} scenarios are copies of others. {OVERCOUNTED} Give each once."
+            )
     for leaf in leaves:
         if leaf.ndim > 1 and len(np.unique(leaf, axis=0)) > len(leaf) / 2 and _overlap(leaf):
             raise InputError(
