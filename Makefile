@@ -22,7 +22,7 @@ test: setup
 	$(PYTEST) -m 'not slow'
 
 test-slow: setup
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'slow and not long'
 
 test-all: setup
 	$(PYTEST)

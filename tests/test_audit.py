@@ -39,6 +39,7 @@ def test_no_claim_is_false_under_other_criteria(kind):
     assert found.updates >= 10
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["host-unseeded", "continuous"])
 def test_no_claim_is_false_on_environments_or_with_continuous_actions(kind):
     found = audited(kind, FAMILIES, 2)
@@ -46,12 +47,14 @@ def test_no_claim_is_false_on_environments_or_with_continuous_actions(kind):
     assert found.updates >= 3
 
 
+@pytest.mark.long
 def test_no_claim_is_false_for_rules_with_memory():
     found = audited("remembering", FAMILIES[:3], 3)
     assert found.false_runs == 0
     assert found.updates >= 3
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["vector", "items", "memory", "tuned", "raced", "archive"])
 def test_no_claim_is_false_for_the_other_kinds_of_policy(kind):
     found = audited(kind, FAMILIES[:1], 8)

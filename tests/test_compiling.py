@@ -158,7 +158,7 @@ def test_a_gpu_steps_in_fixed_loops_that_never_ask_the_host(margin):
     functions = {each.attributes["sym_name"].value: each for each in module.body.operations}
     every = operations(functions["main"], functions)
     loops = [loop for each, loop in every if each.operation.name == "stablehlo.cbrt"]
-    assert 3 <= len(loops) <= 5  # To scale the inputs, to learn, to select and to test.
+    assert 5 <= len(loops) <= 7  # Two to explore; to scale the inputs, learn, select and test.
     for loop in loops:
         limit, comparison, _ = loop.regions[0].blocks[0].operations
         assert comparison.operation.name == "stablehlo.compare"

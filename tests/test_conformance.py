@@ -125,7 +125,13 @@ def simulated_return(act, weights):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("world", WORLDS)
-@pytest.mark.parametrize("name", sorted(METHODS.keys() - {"exact", "cpi-paper"}))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.long] * (name not in ("cpi", "ppo")))
+        for name in sorted(METHODS.keys() - {"exact", "cpi-paper"})
+    ],
+)
 def test_on_other_worlds(name, world):
     (make, seen, weights, able), budget = WORLDS[world], 5e4
     problem, algorithm = make(), METHODS[name](max_updates=4)

@@ -8,7 +8,7 @@ import numpy as np
 
 from cpi_jax._src.base.control import Kernel, driven_by
 from cpi_jax._src.base.noise import Noise, key_of
-from cpi_jax._src.base.pytree import Pytree, i32, size_of, static, take
+from cpi_jax._src.base.pytree import Pytree, i32, select, size_of, static, take
 from cpi_jax._src.base.scenarios import Cases
 from cpi_jax._src.engine.stepping import advance, rules_in_turn
 from cpi_jax._src.engine.trajectories import first_faults
@@ -20,7 +20,7 @@ from cpi_jax._src.world.host.environment import Environment
 from cpi_jax._src.world.host.player import Job
 from cpi_jax._src.world.mdp import MDP, Sample
 
-WIDEST, MOST_BYTES = 64, 2**26  # Of a batch of episodes.
+WIDEST, STRETCH, MOST_BYTES = 64, 64, 2**26  # Episodes and steps of one call, and its views.
 
 
 class Wanted(NamedTuple):
@@ -30,8 +30,14 @@ class Wanted(NamedTuple):
     cases: Any
 
 
-class _Size(Pytree):
+class _Stretch(Pytree):
+    """So many `steps` of a batch of episodes, from the one at `time`, but none from `end` on."""
+
     steps: int = static()
+    time: Any
+    end: Any
+    states: Any
+    live: Any
 
 
 def recorded(problem: MDP, policy: Policy, wanted: Wanted, steps: int, viewed: int) -> list[Sample]:
@@ -42,15 +48,25 @@ def recorded(problem: MDP, policy: Policy, wanted: Wanted, steps: int, viewed: i
     if isinstance(problem, Environment):
         return _played(problem, policy, wanted, steps, viewed)
     with driven_by(None):
-        width = np.clip(MOST_BYTES // (steps * size_of(problem.example_view())), 1, WIDEST)
-    width, samples = 1 if rules_in_turn(problem, policy) else int(width), []
+        width = int(np.clip(MOST_BYTES // (STRETCH * size_of(problem.example_view())), 1, WIDEST))
+        like = problem.example_state()
+    # A rule in Python must have a whole episode to itself.
+    width, length = (1, steps) if rules_in_turn(problem, policy) else (width, STRETCH)
+    blank, samples = jax.tree.map(lambda x: jnp.zeros((width, *x.shape), x.dtype), like), []
     for first in range(0, len(wanted.seeds), width):
         places = first + np.arange(width)
         asked = Wanted(*(np.take(i32(each), places, mode="clip") for each in wanted))
-        counted = places < len(wanted.seeds)
-        live, views, taken, faults = _recording(problem, policy, asked, counted, _Size(steps))
-        raise_for_faults(faults)
-        for lane in np.flatnonzero(counted):
+        now = _Stretch(length, i32(0), i32(steps), blank, places < len(wanted.seeds))
+        lanes, stretches = np.flatnonzero(now.live), []
+        while now.live.any():
+            now, (live, views, taken), faults = _recording(problem, policy, asked, now)
+            raise_for_faults(faults)
+            views = jax.tree.map(
+                lambda x, first=first: x[:, : max(viewed - first, 0)].copy(), views
+            )
+            stretches.append((live, views, taken))
+        live, views, taken = jax.tree.map(lambda *x: np.concatenate(x), *stretches)
+        for lane in lanes:
             own = slice(live[:, lane].sum()), lane
             seen = [take(views, (t, lane)) for t in range(own[0].stop * (places[lane] < viewed))]
             actions, rewards = taken.action[own].reshape(own[0].stop, -1), taken.reward[own]
@@ -62,29 +78,29 @@ def recorded(problem: MDP, policy: Policy, wanted: Wanted, steps: int, viewed: i
 
 
 @Kernel
-def _recording(
-    problem: MDP, policy: Policy, wanted: Wanted, counted: jax.Array, size: _Size
-) -> tuple[Any, ...]:
+def _recording(problem: MDP, policy: Policy, wanted: Wanted, now: _Stretch) -> tuple[Any, ...]:
     noise, rules = Noise.of(key_of(0), wanted.seeds), rules_in_turn(problem, policy)
-    act = for_sampling(problem, policy).sampler()
+    act, live = for_sampling(problem, policy).sampler(), now.live
 
     def start(noise: Noise, case: jax.Array) -> Any:
         return problem._replace(_cases=Cases(case, 1)).draw_start(noise)
 
     def step(carry: tuple[Any, jax.Array], time: jax.Array) -> tuple[Any, Any]:
-        (states, live), now = carry, noise.after(time)
+        (states, live), own = carry, noise.after(time)
         views = problem.views(states)
-        after, taken = advance(problem, act, states, now, now.time, live, bool(rules))
-        return (after, live & ~taken.ended), (live, (views.observation, views.mask), taken)
+        after, taken = advance(problem, act, states, own, own.time, live, bool(rules))
+        going = live & ~taken.ended & (time + 1 < now.end)
+        return (after, going), (live, (views.observation, views.mask), taken)
 
     for rule in rules:
-        counted = rule.open(i32(counted.sum()))[None] > 0
-    begun = jax.vmap(start)(noise, wanted.cases), counted
-    _, (live, views, taken) = jax.lax.scan(step, begun, i32(jnp.arange(size.steps)))
+        live = rule.open(i32(live.sum()))[None] > 0
+    states = select(now.time == 0, jax.vmap(start)(noise, wanted.cases), now.states)
+    times = now.time + i32(jnp.arange(now.steps))
+    (states, going), (live, views, taken) = jax.lax.scan(step, (states, live), times)
     faults = i32(0) if taken.faults is None else first_faults(jnp.where(live, taken.faults, 0))
     for rule in rules:
         faults |= rule.close(live.sum())
-    return live, views, taken, faults
+    return now._replace(time=times[-1] + 1, states=states, live=going), (live, views, taken), faults
 
 
 def _played(

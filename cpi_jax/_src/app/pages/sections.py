@@ -69,13 +69,14 @@ def _departures(result: Result) -> Section:
     if not differs.any():
         return Section(title, text, [])
     change = (new - old)[:, entry]
-    told = np.array([_told_by(column, change) for column in inputs.T])
+    told, places = np.unique(
+        [-_told_by(x, change) for x in inputs.T], return_index=True
+    )  # Each once.
     figures = [
         charts.departure(
             inputs[:, place], shown["answers"][..., entry], shown["input_names"][place], name
         )
-        for place in np.argsort(-told)[:2]
-        if told[place] > -np.inf
+        for place in places[told < np.inf][:2]
     ]
     text += " The figures use the inputs that tell most about the change." * bool(figures)
     if not shown["is_choice"]:
