@@ -213,8 +213,9 @@ def hurry(observation, share=0.0):
 )
 def test_tuning_goes_up_to_the_limit_from_either_side(first, verdict, tmp_path):
     terms = {"tune": {"share": (0.0, 1.0)}, "require": "late <= 0.4", "budget": 6e4}
-    result = cpi_jax.solve(desk(), init=first, **terms)
-    assert 0.25 < result.parameters["share"] < 0.5  # At a half, the mean is 0.4.
+    results = [cpi_jax.solve(desk(), init=first, seed=seed, **terms) for seed in range(3)]
+    result, shares = results[0], [each.parameters["share"] for each in results]
+    assert 0.25 < np.median(shares) <= max(shares) < 0.5  # At a half, the mean is 0.4.
     assert result.certificate.requirements[0].before.verdict == verdict
     assert ("that costs about 1." in " ".join(str(result).split())) == (verdict == "broken")
     cpi_jax.save(result, tmp_path)

@@ -86,7 +86,7 @@ class Tuner:
         strategy, (key, meter), before = search.strategy, meter.split(), meter.spent
         shape = strategy.population, self.parameters.size
         moves = strategy.samples(_normals(key, xp.zeros(shape, xp.float32))) - strategy.mean
-        deviations = xp.clip(strategy.deviations, self._least_deviations(search), MOST_DEVIATION)
+        deviations = xp.clip(strategy.deviations, *self._deviation_range(search))
         scale = deviations / strategy.deviations
         samples = xp.clip(strategy.mean + scale * moves, 0, 1)
         points = [*map(self._point, samples), *[self._written] * self._is_paired]
@@ -202,12 +202,16 @@ class Tuner:
         low, high, whole = map(self.parameters.column, ("low", "high", "is_whole"))
         return low - whole / 2, np.maximum(high - low + whole, 1e-30)
 
-    def _least_deviations(self, search: Search) -> Any:
-        """Its points must differ enough to show the way back, once it has crossed a limit."""
+    def _deviation_range(self, search: Search) -> tuple[Any, Any]:
+        """Beyond a limit, points must differ enough to show the way back. Beside one, they must
+        come ever closer together, or the search would bounce off it."""
         of_integers = INTEGER_DEVIATION * self.parameters.column("is_whole") / self._cube[1]
         if search.slack is None:
-            return np.maximum(of_integers, LEAST_DEVIATION)
-        return f32(xp.maximum(of_integers, xp.where((search.slack.mean < 0).any(), *LIMITED)))
+            return np.maximum(of_integers, LEAST_DEVIATION), MOST_DEVIATION
+        is_broken = (search.slack.mean < 0).any()
+        least = f32(xp.maximum(of_integers, xp.where(is_broken, *LIMITED)))
+        age = 1 + search.strategy.generations / self._generations
+        return least, f32(xp.maximum(least, MOST_DEVIATION / age**1.5))
 
 
 def _bounded(strategy: Strategy) -> Strategy:
