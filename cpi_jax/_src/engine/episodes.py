@@ -278,7 +278,7 @@ def _advance(
             else [jnp.where((counts & ~jnp.isnan(reward))[..., None], metrics, 0)]
         )
         added = jnp.concatenate([*given, jnp.where(moving, reward, 0)[..., None]], -1)
-        after = after._replace(metrics=_kahan(*lanes.metrics, lanes.weight[..., None] * added))
+        after = after._replace(metrics=_kahan(lanes.metrics, lanes.weight[..., None] * added))
     if raised is not None:
         after = after._replace(faults=lanes.faults | union(jnp.where(moving, raised, 0)))
     if merge:
@@ -287,8 +287,9 @@ def _advance(
     return after
 
 
-def _kahan(total: jax.Array, lost: jax.Array, added: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _kahan(sums: Any, added: jax.Array) -> tuple[jax.Array, jax.Array]:
     """So that ten steps of 0.1 are not beyond a limit of 1."""
+    total, lost = sums
     after = total + (added - lost)
     return after, (after - total) - (added - lost)
 

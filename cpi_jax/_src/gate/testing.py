@@ -139,7 +139,7 @@ def _test(
     holds |= (claim.share == 0) | (xp.isneginf(claim.threshold) & ~tally.broken)
     bounds = lower, tally.upper, take(tally.floor, -1), take(tally.ceiling, -1)
     value = xp.where((tally.episodes > 0) & ~tally.broken, tally.seen.mean, xp.nan)
-    rest = tally.ended, outlook, long_run, tally.broken, measured
+    rest: Any = tally.ended, outlook, long_run, tally.broken, measured
     return Finding(holds, is_excused, value, *bounds, *rest), meter
 
 

@@ -85,10 +85,10 @@ def _check_apart(leaves: list[np.ndarray]) -> None:
 
 def _overlap(windows: np.ndarray) -> bool:
     """Whether most begin as another ends, for longer than chance would explain."""
-    flat = windows.reshape(*windows.shape[:2], -1)
+    count, length = len(windows), len(windows[0])
+    flat = windows.reshape(count, length, -1)
     _, codes, counts = np.unique(flatten(flat), axis=0, return_inverse=True, return_counts=True)
-    codes = codes.reshape(flat.shape[:2])
-    surprise, length = np.log(codes.size / counts), codes.shape[1]
+    codes, surprise = codes.reshape(count, length), np.log(codes.size / counts)
 
     def continues(own: np.ndarray) -> bool:
         rows, shifts = np.nonzero((codes[:, 1:-1] == own[0]) & (codes[:, 2:] == own[1]))

@@ -126,8 +126,8 @@ def _courses(problem: MDP, before: list[Sample], after: list[Sample]) -> dict[st
         return np.concatenate([rows, gap], dtype=np.float32)
 
     earned = weights * np.array([[padded(each.rewards) for each in own] for own in both])
-    slots, layout = problem.space.slots, _layout(problem)
-    names = sorted(zip(layout.places, slots, strict=True), key=lambda pair: pair[0].start)
+    layout = _layout(problem)
+    names = sorted(zip(layout.places, layout.slots, strict=True), key=lambda pair: pair[0].start)
     return {
         "returns": np.nansum(earned, -1),
         "mean_rewards": np.nan_to_num(earned).mean(1),
