@@ -18,6 +18,7 @@ from cpi_jax._src.world.faults import Fault
 
 LARGEST_ALPHA = 1.0
 CLEARLY, SAFELY = 1.5, 1.0  # Standard errors: to be better, and to pass a test of requirements.
+NOTABLY = 0.01  # Of a tuned rule's gain: what a network must add to take its place.
 FIRST_RETREAT = 1 / 8  # With requirements, 1 − α begins at this and doubles.
 HELD, TUNED, AS_PROPOSED, LIKELIEST, PARTIAL = range(5)  # The turns, in order. The last repeats.
 
@@ -130,7 +131,9 @@ def select_best(
         if world.has_scenarios:  # A later policy may only know them better by heart.
             no_worse = lead.mean >= 0
         if has_rule:
-            no_worse = xp.where(_is_rule(best.best) & ~_is_rule(candidate), better, no_worse)
+            is_worth_it = better & (lead.mean > NOTABLY * abs(best.outlook.gains.mean))
+            no_worse = xp.where(_is_rule(best.best) & ~_is_rule(candidate), is_worth_it, no_worse)
+            no_worse |= _is_rule(candidate) & (-lead.mean < NOTABLY * abs(gains[0].mean))
             own = xp.where(xp.arange(2) == ~_is_rule(candidate), gains[0].mean, xp.nan)
             best = best._replace(rivals=f32(xp.fmax(best.rivals, own)))
         wins = xp.where(partial, meets & (best.fails | better), no_worse | ~best.best.exists)

@@ -95,5 +95,8 @@ def cloned(
     key, meter = meter.split()
     batches = jax.random.randint(hashed(key), (STEPS, BATCH), 0, len(profiles))
     params = fit(loss, actor.params, (views, profiles), batches, RATE)
+    if not actor.space.mask_size:
+        # Its origin holds a constant rule already, and Adam's drift would only kill units.
+        params = select((profiles == profiles[0]).all(), actor.params, params)
     faults = jnp.where(jnp.isnan(profiles).any(), Fault.ACTION.value, 0)
     return actor._replace(params=params), meter.charged(0, faults)
