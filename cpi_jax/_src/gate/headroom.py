@@ -12,7 +12,6 @@ from cpi_jax._src.gate.outlook import USUAL_DELTA, floored_reach, level_of, marg
 from cpi_jax._src.gate.world import World
 from cpi_jax._src.stats.moments import Moments
 
-DOUBT = 1.5  # Standard errors.
 REQUIRING_SHARE = 0.2  # Of the budget: the least for a closing test with requirements.
 
 
@@ -48,11 +47,8 @@ class Headroom(NamedTuple):
 
     @property
     def safety(self) -> Any:
-        """In standard errors, on the tightest requirement. From 1 on, a test will likely pass.
-
-        A few episodes that leave that in doubt must not make a far poorer candidate win.
-        """
-        return (DOUBT - self.short_of(DOUBT) / self.error).min()
+        """By how many standard errors a test would pass, on the tightest requirement."""
+        return ((self.slack.mean - self.margin) / self.error).min()
 
     def short_of(self, errors: float) -> Any:
         """How much more slack would make a test pass by so many of its own standard errors."""
