@@ -35,16 +35,22 @@ def test_it_keeps_within_a_tenth_of_a_small_budget():
     assert (np.asarray(meter.spent) <= 2e3).all()
 
 
-def test_where_rewards_are_dense_it_adds_nothing_to_a_run():
+@pytest.mark.parametrize(
+    ("reward", "is_dense"),
+    [(lambda x: x, True), (lambda x: x < 0.9, True), (lambda x: x < 0.1, False)],
+    ids=["varied", "mostly the highest", "rare"],
+)
+def test_where_rewards_are_dense_it_adds_nothing_to_a_run(reward, is_dense):
     def step(key, state, action):
-        return state, jax.random.uniform(key) * action, False
+        return state, jnp.float32(reward(jax.random.uniform(key))), False
 
-    problem = cpi_jax.Problem(step=step, restart=lambda key: 0, num_actions=2, discount=0.9)
+    terms = {"num_actions": 2, "discount": 0.9, "reward_range": (0, 1)}
+    problem = cpi_jax.Problem(step=step, restart=lambda key: 0, **terms)
     programs = {
         str(jax.make_jaxpr(lambda key, x=x: x.init(problem, key, budget=1e5))(jax.random.key(0)))
         for x in (PPO(), PPO(archive=True))
     }
-    assert len(programs) == 1
+    assert (len(programs) == 1) == is_dense
 
 
 def test_an_environment_has_no_archive():

@@ -110,6 +110,19 @@ def test_no_reward_signal_gets_a_warning():
         cpi_jax.solve(like_garnet(2.0), CPI(epsilon=0.01))
 
 
+def test_a_steady_rule_among_varied_rewards_gets_no_such_warning():
+    problem = cpi_jax.Problem(
+        step=lambda key, x, action: (x, -action * jax.random.uniform(key), False),
+        restart=lambda key: jnp.zeros(()),
+        num_actions=2,
+        reward_range=(-1, 0),
+        discount=0.5,
+    )
+    result = cpi_jax.solve(problem, init=lambda x: 0, budget=2e4)
+    assert result.certificate.updates == 0
+    assert not result.warnings
+
+
 @pytest.mark.slow
 def test_without_a_tolerance_it_stops_at_the_limit_with_a_bound():
     table = catalog.chain(10, discount=0.9)

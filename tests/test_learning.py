@@ -115,20 +115,23 @@ def test_batches_follow_an_accelerator_and_a_checkpoint_keeps_them(monkeypatch, 
     with monkeypatch.context() as patch:
         patch.setattr(jax, "default_backend", lambda: "gpu")
         wide, small = (inputs.algorithm._filling_device(inputs.problem, n) for n in (10**9, 10**5))
-    assert (wide._lanes, small._lanes, small._block) == (4096, 64, None)
-    assert wide._block >= 2**17
+    assert (wide._fit.lanes, small._fit.lanes, small._fit.block) == (4096, 64, None)
+    assert wide._fit.block >= 2**17
     kept = Checkpoint(tmp_path / "run.npz", inputs._replace(algorithm=wide), 0)
     shapes = jax.eval_shape(driver.begin, kept.inputs, key := jax.random.key(0))
     kept.write(jax.tree.map(lambda x: key if is_key(x) else np.zeros(x.shape, x.dtype), shapes))
-    assert Checkpoint(tmp_path / "run.npz", inputs, 0).inputs.algorithm._lanes == 4096
+    assert Checkpoint(tmp_path / "run.npz", inputs, 0).inputs.algorithm._fit.lanes == 4096
 
 
-def test_a_batch_of_scores_and_its_gradients_are_those_of_each_observation():
-    network, seen = cpi_jax.MLP((8, 5)), jax.random.normal(jax.random.key(0), (20, 3))
+@pytest.mark.parametrize("batch", [20, 3072])
+def test_a_batch_of_scores_and_its_gradients_are_those_of_each_observation(batch):
+    network, seen = cpi_jax.MLP((8, 5)), jax.random.normal(jax.random.key(0), (batch, 3))
     params = network.initial_params(jax.random.key(1), seen, 4)
     ways = network.all_scores, jax.vmap(network.scores, (None, 0))
-    found = [jax.value_and_grad(lambda p, f=f: jnp.sin(9 * f(p, seen)).sum())(params) for f in ways]
-    jax.tree.map(lambda *both: np.testing.assert_allclose(*both, 1e-4, 1e-5), *found)
+    found = [
+        jax.value_and_grad(lambda p, f=f: jnp.sin(9 * f(p, seen)).mean())(params) for f in ways
+    ]
+    jax.tree.map(lambda *both: np.testing.assert_allclose(*both, 1e-4, 1e-6), *found)
 
 
 def test_a_stage_has_its_learning_however_much_selection_took():

@@ -1,6 +1,8 @@
 """`saved/vN` was written in format version N. Every later release must open it, as it is."""
 
+import collections
 import json
+import re
 import shutil
 
 import numpy as np
@@ -224,8 +226,11 @@ def test_an_unfinished_run_keeps_its_policy_steps_delta_and_learner(name, folder
         if name == "environment":  # Its copies were never saved, only tickets for them.
             names = {was: now for was, now in names.items() if ".walkers." not in was}
         assert len(names) > 5
-        for was, now in names.items():
-            np.testing.assert_array_equal(old[was], new[now], was)
+        parts = collections.defaultdict(list)
+        for was, now in names.items():  # Each of Adam's moments is now one vector.
+            parts[re.sub(r"(\.[mn]u)\..*", r"\1", now)].append(old[was].ravel())
+        for now, arrays in parts.items():
+            np.testing.assert_array_equal(np.concatenate(arrays), new[now].ravel(), now)
         steps, updates = int(new["steps.low"]), int(new["updates"])
 
     spent = []

@@ -156,9 +156,9 @@ def regression():
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.check_output(["git", "archive", os.getenv("BASE", "HEAD")], cwd=ROOT)
         subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
-        ours = Contender("ours", "startup.solve", ("long",))
-        base = Contender("base", "startup.solve", ("long", None, folder))
-        run("Whole command, 1e7 steps", ours, base, tolerance=0.1, rounds=2)
+        ours = Contender("ours", "startup.long_solve")
+        base = Contender("base", "startup.long_solve", (folder,))
+        run("Whole command, 1e7 steps", ours, base, tolerance=0.01, rounds=2)
 
 
 def growth():

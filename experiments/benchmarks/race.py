@@ -63,7 +63,7 @@ def race(contenders, rounds):
                 reply, record = _ask(process), records[name]
                 record.seconds.append(reply["seconds"])
                 record.rates.append(reply["work"] / reply["seconds"])
-                record.megabytes = reply["megabytes"]
+                record.megabytes, record.answer = reply["megabytes"], reply["answer"]
         return records
 
 

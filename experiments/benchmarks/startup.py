@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,6 @@ WORKSHOP = (
 COMMANDS = {
     "table": "chain:n=10 --epsilon 0.01 --discount 0.9",
     "simulator": f"{WORKSHOP} --budget 3e5",
-    "long": f"{WORKSHOP} --budget 1e7",
 }
 
 
@@ -33,6 +33,31 @@ def process(arguments, kept=None, checkout=None):
 def solve(kind, kept=None, checkout=None):
     command = ["-m", "cpi_jax", "solve", *COMMANDS[kind].split(), "--json"]
     return lambda: (1, json.loads(process(command, kept, checkout))["start_gain"])
+
+
+def long_solve(checkout=None):
+    """Each call has the next seed. A run's own estimate of its gain is too rough to compare."""
+    import cpi_jax
+    from experiments.own_simulator import service_when_worn, workshop
+
+    seeds, folder, gains = iter(range(10**6)), tempfile.TemporaryDirectory(), []
+
+    def value(policy):
+        return cpi_jax.evaluate(workshop(), policy, rollouts=100_000).start_return
+
+    def mean_gain(out):
+        policy = cpi_jax.load(out, code={"policy": service_when_worn}).policy
+        gains.append(value(policy) - value(service_when_worn))
+        return statistics.mean(gains)
+
+    def run():
+        seed = next(seeds)
+        out = f"{folder.name}/{seed}"
+        options = f"{WORKSHOP} --budget 1e7 --seed {seed}".split()
+        process(["-m", "cpi_jax", "solve", *options, "--out", out], None, checkout)
+        return 1, lambda: mean_gain(out)
+
+    return run
 
 
 def until_solved(who, name):

@@ -1,8 +1,10 @@
 """`jax.jit`, with the options that suit our programs on a CPU, and a bound on what is kept."""
 
+import contextlib
 import enum
 import functools
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -95,11 +97,23 @@ class Program:
             return self._function(*arguments)
 
         options = _known_options(self._use) if on_cpu() else {}
-        with splitting_is_off(PASSES in options):
+        with splitting_is_off(PASSES in options), _garbage_kept():
             lowered = jax.jit(once).lower(*arguments)
         if NEW_EMITTERS in options and self._use == Use.LONG and "dot_general" in lowered.as_text():
             options = options | {NEW_EMITTERS: True}
         return Prepared(_compilers.submit(_fitting, lowered, options), lowered.out_info)
+
+
+@contextlib.contextmanager
+def _garbage_kept() -> Iterator[None]:
+    """Tracing makes many objects and little garbage, so the collector would search in vain."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 @functools.lru_cache(MOST_KEPT)

@@ -59,13 +59,19 @@ class Kernel:
 
     Args:
         parallel: its rollouts use every CPU device.
-        long_from: in a run of so many steps, it takes longer than compiling it well does.
+        brief_from, long_from: in a run of so many steps, it takes longer than optimising it a
+            little does, and longer than optimising it well does.
     """
 
     def __init__(
-        self, function: Callable[..., Any], parallel: bool = False, long_from: float = 2e8
+        self,
+        function: Callable[..., Any],
+        parallel: bool = False,
+        brief_from: float = 1,
+        long_from: float = 2e8,
     ) -> None:
-        self.function, self.parallel, self.long_from = function, parallel, long_from
+        self.function, self.parallel = function, parallel
+        self.brief_from, self.long_from = brief_from, long_from
         self._jitted = jax.jit(function)
 
     def __call__(self, *arguments: Any) -> Any:

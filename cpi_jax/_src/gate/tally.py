@@ -3,6 +3,7 @@
 Every test and every estimate of a return is made of `gather`.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -131,7 +132,7 @@ def prepare_gathering(
     observing.prepare(Tally.empty(world, len(policies), levels), found, draw.count)
 
 
-@Kernel
+@functools.partial(Kernel, brief_from=1e6)
 def observing(tally: Tally, found: list[Returns], asked: jax.Array) -> Tally:
     rows, valid = [returns[:3] for returns in found], found[0].valid & found[-1].valid
     if len(found) == 2:

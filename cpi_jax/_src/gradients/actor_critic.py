@@ -1,6 +1,7 @@
 """The loop that `pg`, `npg` and `ppo` share. They differ only in what they do with a batch."""
 
 import abc
+import functools
 import math
 from typing import Any, NamedTuple, Self
 
@@ -218,13 +219,15 @@ class ActorCritic(Algorithm, abc.ABC, kw_only=True):
             annealing *= now.iterations >= now.warm_up
             params, moments = self.improve(problem, now.actor, now.moments, batch, key, annealing)
             actor = now.actor._replace(params=params)
-            return now._replace(
+            after = now._replace(
                 policy=_acting(problem, actor),
                 meter=meter,
                 actor=actor,
                 moments=moments,
                 iterations=now.iterations + 1,
-            ), batch.movement(now.actor, actor)
+            )
+            moved = functools.partial(batch.movement, now.actor, actor)
+            return after, jax.lax.cond(going((after, None)), lambda: carry[1], moved)
 
         after, (entropy, kl) = jax.lax.while_loop(going, iterate, (state, (f32(jnp.nan),) * 2))
         stop = stop_reason(

@@ -23,7 +23,8 @@ def optax() -> Any:
 
 
 def adam() -> Any:
-    return optax().scale_by_adam()
+    """On one vector: a few wide kernels take less time than three for each array do."""
+    return optax().flatten(optax().scale_by_adam())
 
 
 def descend(

@@ -1,5 +1,6 @@
 """Certified Conservative Policy Iteration: its options, and the gate that they make."""
 
+import dataclasses
 import functools
 from typing import Any, ClassVar, Self
 
@@ -43,6 +44,22 @@ OTHER_SOURCE_STEPS = 0.015  # Of `solve`'s budget: for the report's figures from
 TUNED_EPISODES_APART = 200  # Tuning gains early, so a small run soon knows what its test will need.
 
 
+@dataclasses.dataclass(frozen=True)
+class Fit:
+    """What a call settles, beside the user's options.
+
+    Attributes:
+        tunes: the first policy is a rule whose parameters are searched.
+        schedule: a learner's.
+        lanes, block: the width of a learner's batch, and of a test's if the device sets that.
+    """
+
+    tunes: bool = False
+    schedule: type[Steady] = Steady
+    lanes: int = LANES
+    block: int | None = None
+
+
 class CPI(CertifyingAlgorithm, kw_only=True):
     """Takes proposals from a chooser, and keeps only what is shown to gain.
 
@@ -75,10 +92,7 @@ class CPI(CertifyingAlgorithm, kw_only=True):
     patience: int = 6
     first_order: bool | None = static(default=None)
     block_size: int = static(default=BLOCK)
-    _tunes: bool = static(default=False, init=False, repr=False)
-    _ends_early: bool = static(default=False, init=False, repr=False)
-    _lanes: int = static(default=LANES, init=False, repr=False)
-    _block: int | None = static(default=None, init=False, repr=False)
+    _fit: Fit = static(default=Fit(), init=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -114,10 +128,10 @@ class CPI(CertifyingAlgorithm, kw_only=True):
             return Pooled()
         if self._has_tolerance:
             return PolicySearch()
-        return default_learner(problem, budget, self._lanes)
+        return default_learner(problem, budget, self._fit.lanes)
 
     def first_state(self, problem: MDP, policy: Policy, meter: Meter) -> State:
-        if not self._tunes:
+        if not self._fit.tunes:
             first, memory, meter = self._beginning(problem, policy, meter)
             return self._gate(problem, meter, first).first_state(first, memory, meter)
         like, learner = blank_start(problem, self._rival(problem, meter), policy, meter)
@@ -151,21 +165,28 @@ class CPI(CertifyingAlgorithm, kw_only=True):
     def _tuning(self) -> Self:
         if self._has_tolerance or (self.chooser and not self.chooser._learns_alone):
             raise InputError("tune goes with a learner, and not with a tolerance or other chooser.")
-        return self._replace(_tunes=True)
+        return self._fitted(tunes=True)
 
     def _without_budget(self, problem: MDP) -> Self:
         # A user's own learner may take steps too long for a stage.
-        learns = self.chooser is None and not (self._has_tolerance or is_plain_table(problem))
-        return self._replace(_ends_early=learns)
+        if self.chooser or is_plain_table(problem) or self._fit.tunes or self._bounding(problem):
+            return self
+        return self._fitted(schedule=Growing)
 
     def _filling_device(self, problem: MDP, steps: int) -> Self:
         if on_cpu() or problem.on_host:
             return self
         episodes = TESTED_SHARE * steps / float(World(problem).episode_steps)
         is_free = self.block_size == BLOCK and episodes > BLOCK
-        return self._replace(
-            _lanes=lanes_for(steps), _block=block_for(episodes) if is_free else None
-        )
+        return self._fitted(lanes=lanes_for(steps), block=block_for(episodes) if is_free else None)
+
+    def _fitted(self, **changes: Any) -> Self:
+        return self._replace(_fit=dataclasses.replace(self._fit, **changes))
+
+    def _bounding(self, problem: MDP) -> bool:
+        """Whether steps are spent on the first-order gain."""
+        is_usual = isinstance(problem, TabularMDP) and problem.is_as_in_the_paper
+        return self._has_tolerance or (is_usual if self.first_order is None else self.first_order)
 
     def _check_one_test(self, problem: MDP, budget: Count) -> None:
         others = {
@@ -192,22 +213,14 @@ class CPI(CertifyingAlgorithm, kw_only=True):
     ) -> Schedule:
         if not learns_alone:
             return Doubling(world, self.patience, bounding, accuracy)
-        kind = Once if world.tests_once else Steady
-        if self._tunes:
-            return kind(world, self.patience, bounding, TUNED_EPISODES_APART)
-        grows = self._ends_early and not (world.tests_once or bounding)
-        return (Growing if grows else kind)(world, self.patience, bounding)
+        kind = Once if world.tests_once else self._fit.schedule
+        apart = TUNED_EPISODES_APART if self._fit.tunes else kind.episodes_apart
+        return kind(world, self.patience, bounding, apart)
 
     def _gate(self, problem: MDP, meter: Meter, first: Any) -> Gate:
-        world, chooser = (
-            World(problem, self._block or self.block_size),
-            self.chooser_for(problem, meter.limit),
-        )
+        world = World(problem, self._fit.block or self.block_size)
+        chooser, bounding = self.chooser_for(problem, meter.limit), self._bounding(problem)
         learns_alone, accuracy = chooser._learns_alone, self._accuracy(problem)
-        usual = self._has_tolerance or (
-            isinstance(problem, TabularMDP) and problem.is_as_in_the_paper
-        )
-        bounding = usual if self.first_order is None else self.first_order
         schedule = self._schedule(world, learns_alone, bounding, accuracy)
         # ε²/(72R) in units of the return. It bounds the number of updates.
         least_gain = f32(0)
@@ -218,7 +231,7 @@ class CPI(CertifyingAlgorithm, kw_only=True):
         by_default = self.gain_from is None and not self._has_tolerance
         from_start = self.gain_from == "start" or (by_default and learns_alone)
         propose: Any = functools.partial(learning if learns_alone else choosing, problem, chooser)
-        if self._tunes:
+        if self._fit.tunes:
             tuner = Tuner(world, first, from_start)
             propose = Race(problem, tuner, self._rival(problem, meter)).propose
         limits = self._own_delta, accuracy, least_gain, self.start_margin is None, self.block_size
@@ -272,12 +285,12 @@ class CPI(CertifyingAlgorithm, kw_only=True):
             flat=notes.flat,
             setback=notes.setback,
             rivals=notes.rivals,
-            tuned=tuner.best(state.memory.search).first if self._tunes else None,
+            tuned=tuner.best(state.memory.search).first if self._fit.tunes else None,
         )
 
     def _learners_policy(self, problem: MDP, state: State) -> Policy | None:
         chooser = self.chooser_for(problem, state.meter.limit)
-        if self._tunes or not chooser._learns_alone:
+        if self._fit.tunes or not chooser._learns_alone:
             return None
         return chooser._like(problem.for_learning(), state.policy, state.memory, state.meter)
 
@@ -286,7 +299,7 @@ class CPI(CertifyingAlgorithm, kw_only=True):
 
     def _prepare(self, problem: MDP, state: State) -> None:
         gate: Any = self._gate(problem, state.meter, state.first)
-        if not self._tunes:
+        if not self._fit.tunes:
             kernel, given = gate.propose.func, gate.propose.args
             kernel.prepare(*given, state.policy, state.memory, state.meter, f32(0), f32(0))
         prepare_gathering(gate.world, [state.policy] * 2, gate.levels, state.meter.key)

@@ -193,13 +193,15 @@ def inputs_of(
     tune: Any = None,
     require: Any = (),
 ) -> Inputs:
-    """Checked and frozen."""
+    """Checked and frozen. With no budget, they have the algorithm's own."""
     check_algorithm(algorithm)
     problem = as_problem(problem, init)._requiring(require)
     if tune is not None:
         if isinstance(problem, TabularMDP):
             raise InputError("tune is for a simulator or an environment. A table needs no rule.")
         init, algorithm = Tuned.of(init, problem.space, tune), algorithm._tuning()
+    if budget is None:
+        budget, algorithm = algorithm.default_budget(problem), algorithm._without_budget(problem)
     first, limit = algorithm.checked_inputs(problem, init, budget)
     if not (is_traced(limit) or is_plain_table(problem)):
         algorithm = algorithm._sized_for(int(limit))
@@ -275,7 +277,7 @@ def _step(inputs: Inputs, state: Any) -> tuple[Any, Info]:
     return state, info.as_arrays()
 
 
-beginning, stepping = Kernel(_first_state), parallel_kernel(_step)
+beginning, stepping = Kernel(_first_state, brief_from=1e6), parallel_kernel(_step)
 
 
 def _blank(size: int, columns: int) -> list[Any]:

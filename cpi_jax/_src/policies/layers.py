@@ -6,11 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from cpi_jax._src.base.kernels import on_cpu
 from cpi_jax._src.base.noise import hashed
 
 Layers = list[dict[str, Any]]
 
 EXACT = "highest"  # In TF32 the policy that is tested could differ from the one that is used.
+WIDEST = 1024  # Columns. A CPU would share a wider product among threads, which costs more time.
 
 
 def random_layers(key: jax.Array, widths: list[int], last_gain: float = 0.01) -> Layers:
@@ -36,6 +38,11 @@ def dense(layers: Layers, values: jax.Array) -> jax.Array:
 
 def dense_columns(layers: Layers, values: jax.Array) -> jax.Array:
     """`dense` for each column of `[inputs, batch]`. On a CPU it trains twice as fast as `vmap`."""
+    inputs, batch = values.shape
+    if on_cpu() and batch > WIDEST and batch % WIDEST == 0:
+        parts = values.reshape(inputs, -1, WIDEST).swapaxes(0, 1)
+        found = jax.lax.map(lambda part: dense_columns(layers, part), parts)
+        return found.swapaxes(0, 1).reshape(-1, batch)
     values = _apart(values)
     for depth, layer in enumerate(layers):
         values = jnp.where(values < 0, 0, values) if depth else values  # `maximum` is slower.

@@ -122,6 +122,15 @@ def checked_rewards(problem: MDP, reward_range: tuple[Scalar, Scalar] | None) ->
     return reward[live].tolist()
 
 
+def are_dense(rewards: list[float], reward_range: Any, costs: bool) -> bool:
+    """Whether a random walk's `rewards` vary, or mostly are already as high as any can be."""
+    if len(set(rewards)) > FEW_REWARDS:
+        return True
+    if not rewards or costs or reward_range is None:
+        return False
+    return bool(0 < np.float32(reward_range[1]) <= np.median(rewards))
+
+
 def samples_of(problem: MDP) -> list[Sample] | None:
     """Some episodes under random actions, the first from a start; None if they are traced."""
     if problem.on_host:

@@ -12,7 +12,7 @@ from cpi_jax._src.base.freeze import Frozen, shapes_of
 from cpi_jax._src.base.noise import RESTART, WORLD, Noise
 from cpi_jax._src.base.pytree import f32, lookup, static, take
 from cpi_jax._src.base.scenarios import split_of
-from cpi_jax._src.world.checks import FEW_REWARDS, checked_rewards, flat_mask, frozen_functions
+from cpi_jax._src.world.checks import are_dense, checked_rewards, flat_mask, frozen_functions
 from cpi_jax._src.world.mdp import State, View
 from cpi_jax._src.world.scenarios import as_scenarios
 from cpi_jax._src.world.simulator import Simulator
@@ -76,7 +76,7 @@ class Problem(Simulator, kw_only=True):
         vars(self)["metrics"] = frozen.metrics
         with jax.core.eval_context():  # The checks hold under a user's `jit` too.
             rewards = checked_rewards(frozen.with_memory(0), self.reward_range)
-        vars(self)["_dense"] = len(set(rewards)) > FEW_REWARDS
+        vars(self)["_dense"] = are_dense(rewards, self.reward_range, self.costs)
 
     @property
     def has_masks(self) -> bool:

@@ -30,7 +30,7 @@ class Simulator(MDP, abc.ABC, kw_only=True):
     action_range: Any = static(default=None)
     memory: int = static(default=0)
     _itemised: bool = static(default=True, init=False, repr=False)  # See `network_for`.
-    _dense: bool = static(default=False, init=False, repr=False)  # Rewards are known to vary.
+    _dense: bool = static(default=False, init=False, repr=False)  # No reward needs finding.
     discount: Scalar = None  # type: ignore[assignment]
     start_share: Scalar = START_SHARES["mixed"]
     reward_range: tuple[Scalar, Scalar] | None = None

@@ -5,18 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from cpi_jax._src.app.runs.numbers import aligned
 from cpi_jax._src.app.runs.result import Evaluation, Result
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.table import TabularMDP
 
-SHOWN, MOST_ROWS = 12, 120
-FOOTNOTE = (
-    "Interquartile means, with 95% bootstrap intervals, too narrow below about ten seeds.\n"
-    "On a table, a score of 0 is the uniform policy's and 1 the optimum's.\n"
-    "The area is the mean gain over the budget. It and the 90% are shares of the best final gain.\n"
-    "An update of pg, npg or ppo covers many gradient steps, whose losses can cancel."
-)
+SHOWN = 12
 
 
 def describe_model(spec: str, problem: MDP) -> str:
@@ -51,33 +44,6 @@ def describe_result(result: Result) -> str:
     return "\n\n".join(parts)
 
 
-def describe_summary(summary: Any) -> str:
-    """A sweep's `summary()`, as a table for each problem."""
-
-    def figure(row: Any, name: str) -> str:
-        value, low, high = (row[name + end] for end in ("", "_low", "_high"))
-        return (
-            "" if np.isnan(value) else f"{value:.5g}" + f" [{low:.5g}, {high:.5g}]" * (low <= high)
-        )
-
-    parts = []
-    for problem, part in summary.head(MOST_ROWS).groupby("problem", sort=False):
-        noun = "cost" if (part["objective"] == "cost").any() else "return"
-        heads = "score", f"{noun} from starts", "area", "steps to 90%", "steps", "updates that lose"
-        rows = [["", "runs", *heads]]
-        for row in part.to_dict("records"):
-            runs = f"{row['runs']:,}" + f" ({row['failed']:,} failed)" * (row["failed"] > 0)
-            share, steps = row["losing_share"], f"{row['simulator_steps']:.2g}"
-            losing = f"{share:.1%}, by up to {row['largest_loss']:.2g}" if share > 0 else "none"
-            soon = f"{row['area']:.2f}", f"{row['steps_to_threshold']:.2g}".replace("inf", "never")
-            soon = ("", "") if np.isnan(row["area"]) else soon
-            figures = figure(row, "score"), figure(row, "start_return"), *soon
-            rows.append([_escaped(row["variant"]), runs, *figures, steps, losing])
-        parts.append("\n".join([_escaped(problem), *aligned(rows)]))
-    more = f"{len(summary) - MOST_ROWS:,} more rows are left out. " * (len(summary) > MOST_ROWS)
-    return "\n\n".join([*parts, more + FOOTNOTE])
-
-
 def _describe_start(table: TabularMDP) -> str:
     places = np.flatnonzero(table.start)
     if len(places) == 1:
@@ -104,5 +70,5 @@ def _some(items: Sequence[str], total: int | None = None) -> str:
     return ", ".join(items[:SHOWN]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def _escaped(label: Any) -> str:
+def escaped(label: Any) -> str:
     return str(label) if str(label).isprintable() else repr(label)

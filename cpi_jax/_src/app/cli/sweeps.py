@@ -120,7 +120,7 @@ def _print_plan(spec: Any, width: int | None, cluster: str | None, as_json: bool
 
 
 def _print_sweep(found: Any, figures: list[Path], as_json: bool) -> None:
-    from cpi_jax._src.app.cli.report import describe_summary
+    from cpi_jax._src.app.cli.summary import describe_summary
     from cpi_jax._src.app.runs.result import plain
 
     summary, errors = found.summary(), found.results["error"].dropna()

@@ -31,9 +31,13 @@ def panels(
     figure.set_size_inches(2.5 + 3.8 * columns, 0.6 + height * rows)
     for place, ((title,), part) in enumerate(parts, 1):
         axes = figure.add_subplot(rows, columns, place)
-        title = re.sub(", ?", ", ", re.sub("restart=own, |, restart=own$", "", title))
-        axes.set_title(textwrap.fill(title, 40), fontsize="medium")
+        axes.set_title(titled(title), fontsize="medium")
         yield axes, part
+
+
+def titled(name: str) -> str:
+    name = re.sub("restart=own, |, restart=own$", "", name)
+    return textwrap.fill(re.sub(", ?", ", ", name), 40)
 
 
 def draw_intervals(axes: Axes, found: dict[str, Any], colours: Colours) -> None:

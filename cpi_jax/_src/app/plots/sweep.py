@@ -7,16 +7,19 @@ from typing import Any
 import matplotlib
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from cpi_jax._src.app.plots.learning import areas, curves, thresholds
 from cpi_jax._src.app.plots.panels import (
+    MOST_PANELS,
     Colours,
     draw_band,
     draw_intervals,
     line_styles,
     make_logarithmic,
     panels,
+    titled,
     with_legend,
 )
 from cpi_jax._src.app.plots.run import widen
@@ -34,7 +37,7 @@ def sweep_figures(sweep: Sweep) -> dict[str, Figure]:
     runs = _pooled(_few_variants(everything))
     palette = matplotlib.colormaps["tab10"]
     colours = {name: palette(place % 10) for place, name in enumerate(runs["variant"].unique())}
-    points = sweep.curves.merge(runs[["run_id", "problem", "variant", "task"]])
+    points = sweep.curves.merge(runs[["run_id", "condition", "variant", "task"]])
     timed = with_speeds(runs, sweep.curves, THRESHOLD).dropna(subset="area")
     several = runs["problem"].nunique() > runs["condition"].nunique()
     # Users' names are text, whatever dollar signs they hold.
@@ -145,8 +148,18 @@ def _losses(runs: pd.DataFrame, points: pd.DataFrame, colours: Colours) -> Figur
     scale = runs["restart_gain"].abs().groupby(runs["task"]).max().replace(0, 1)
     loses = updates["gain"] < -updates["gain_error"]
     updates = updates.assign(loses=loses, loss=-updates["gain"] / updates["task"].map(scale))
-    figure = Figure(figsize=(10, max(3.6, 1.2 + 0.28 * len(colours))), layout="constrained")
-    often, far = figure.subplots(1, 2)
+    parts = list(grouped(updates, "condition"))[:MOST_PANELS]
+    height = max(3.6, 1.2 + 0.28 * updates.groupby("condition")["variant"].nunique().max())
+    figure = Figure(figsize=(10, height * len(parts)), layout="constrained")
+    rows = figure.subplots(len(parts), 2, squeeze=False)
+    for (often, far), ((condition,), part) in zip(rows, parts, strict=True):
+        _draw_losses(often, far, part, colours)
+        often.set_title(f"{titled(condition)}\nHow often".strip(), fontsize="medium")
+        far.set_title("How far", fontsize="medium")
+    return figure
+
+
+def _draw_losses(often: Axes, far: Axes, updates: pd.DataFrame, colours: Colours) -> None:
     shares = {}
     for (variant,), own in grouped(updates, "variant"):
         each = own.groupby("run_id").agg(share=("loses", "mean"), task=("task", "first"))
@@ -154,16 +167,15 @@ def _losses(runs: pd.DataFrame, points: pd.DataFrame, colours: Colours) -> Figur
         sizes = np.sort(own["loss"][own["loses"]])
         far.step(sizes, np.arange(len(sizes), 0, -1) / len(own), ".-", color=colours[variant])
     draw_intervals(often, shares, colours)
-    often.set(xlabel="share of a run's updates that lose", title="How often")
-    far.set(xlabel="loss, as a share of the task's largest total gain", title="How far")
+    often.set(xlabel="share of a run's updates that lose")
+    far.set(xlabel="loss, as a share of the task's largest total gain")
     far.set(ylabel="share of updates that lose as much")
-    if loses.any():
+    if updates["loses"].any():
         make_logarithmic(far, "xy")
     else:
         often.set_xlim(-0.03, 1)
         far.set(xticks=[], yticks=[])
         far.text(0.5, 0.5, "No update lost.", ha="center", transform=far.transAxes)
-    return figure
 
 
 def _short(value: Any) -> str:

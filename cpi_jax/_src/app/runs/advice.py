@@ -9,7 +9,7 @@ from cpi_jax._src.app.runs.wording import gain_noun
 from cpi_jax._src.gate.measures import Measured
 from cpi_jax._src.gate.state import Setback
 from cpi_jax._src.interfaces.algorithm import Review
-from cpi_jax._src.world.checks import samples_of
+from cpi_jax._src.world.checks import FEW_REWARDS, samples_of
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.table import TabularMDP
 
@@ -84,7 +84,11 @@ def _may_hide_state(problem: MDP) -> bool:
 
 def lacks_signal(problem: MDP, review: Review) -> bool:
     is_flat = bool(review.flat and not review.gain > 0) and not problem._requirements
-    return is_flat and _shared_offset(problem) is None
+    if not is_flat or _shared_offset(problem) is not None:
+        return False
+    # A steady rule may have one return, where other actions have many rewards.
+    samples = [] if isinstance(problem, TabularMDP) else samples_of(problem) or []
+    return len({float(x) for sample in samples for x in sample.rewards}) <= FEW_REWARDS
 
 
 def _cause(problem: MDP, review: Review, result: Result, budget: int) -> str:

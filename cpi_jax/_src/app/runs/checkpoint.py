@@ -34,8 +34,9 @@ from cpi_jax._src.base.errors import InputError
 from cpi_jax._src.base.pytree import is_key, without_key_type
 from cpi_jax._src.choosers.learner import LANES
 from cpi_jax._src.gate.state import State
+from cpi_jax._src.gate.steady import Growing
 from cpi_jax._src.interfaces.algorithm import Stop
-from cpi_jax._src.methods.cpi import CPI
+from cpi_jax._src.methods.cpi import CPI, Fit
 from cpi_jax._src.methods.driver import Inputs, Run
 
 VERSION = 3
@@ -102,11 +103,11 @@ class Checkpoint:
             self._defaults, self.returns = record.get("defaults", {}), record.get("returns", [])
             # They follow the device, and a run may be resumed on another.
             given = inputs.algorithm
-            lanes = given._lanes if isinstance(given, CPI) and not record else LANES
+            lanes = LANES if record else _fit_of(given).lanes
             self._defaults = {"lanes": lanes} | self._defaults
             self.inputs = migration.with_defaults(inputs, self._defaults)
             self._identity = _identity(self.inputs._replace(algorithm=given), seed)
-            if getattr(self.inputs.algorithm, "_ends_early", False):
+            if _fit_of(self.inputs.algorithm).schedule is Growing:
                 self._identity["settings"]["choice of budget"] = "none"
             if record:
                 self._check(record, inputs.algorithm)
@@ -185,6 +186,10 @@ class Checkpoint:
                 "compared in full. If it has changed, start afresh: no certificate would hold.",
                 stacklevel=1,
             )
+
+
+def _fit_of(algorithm: Any) -> Fit:
+    return algorithm._fit if isinstance(algorithm, CPI) else Fit()
 
 
 def _identity(inputs: Inputs, seed: int) -> dict[str, Any]:

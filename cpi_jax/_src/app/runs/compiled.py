@@ -66,8 +66,8 @@ class Compiler:
             # A weak type would be converted anew at each use.
             return np.float32(leaf) if type(leaf) is float and not jax.enable_x64.value else leaf
 
-        use = Use.LONG if self._steps >= kernel.long_from else Use.BRIEF
-        use = use if self._steps else Use.ONCE
+        use = Use.BRIEF if self._steps >= kernel.brief_from else Use.ONCE
+        use = Use.LONG if self._steps >= kernel.long_from else use
         return _program(kernel, use, shared, self._in_pieces), jax.tree.map(put, arguments)
 
 

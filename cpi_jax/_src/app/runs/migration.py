@@ -10,6 +10,7 @@ from cpi_jax._src.app.runs.identity import described, in_todays_terms, options_o
 from cpi_jax._src.base.freeze import calls_host
 from cpi_jax._src.choosers.learned import PolicySearch
 from cpi_jax._src.gate.state import State
+from cpi_jax._src.gate.steady import Steady
 from cpi_jax._src.methods.cpi import CPI
 from cpi_jax._src.methods.driver import Inputs
 from cpi_jax._src.policies.coerce import is_plain_table
@@ -38,6 +39,7 @@ FIRST_GATE_PLACES = GATE_PLACES | {
 OTHER_PLACES = PLACES | {"learner": "state"}
 FIRST_PAPER_PLACES = {"learner.record": "state.gain_at_least"} | OTHER_PLACES
 ADDED = "learner.rounds", "learner.warm_up"  # Version 1 lacks these.
+ADAMS_MOMENTS = ".mu", ".nu"
 
 
 def defaults_in(version: int) -> dict[str, Any]:
@@ -52,7 +54,8 @@ def with_defaults(inputs: Inputs, defaults: Mapping[str, Any]) -> Inputs:
         problem = problem.with_restart(defaults["start_share"])
     # They saw the step under a time limit, knew no rows, lists or archive, and never ended early.
     if "networks" in defaults:
-        algorithm = algorithm._sized_for(2**62)._replace(_ends_early=False)
+        algorithm = algorithm._sized_for(2**62)
+        algorithm = algorithm._fitted(schedule=Steady) if isinstance(algorithm, CPI) else algorithm
         problem = problem._replace(time_limit=None)
         problem = problem._replace(_itemised=False, _dense=True)
         problem = problem._replace(rounded=not problem.space.count) if problem.on_host else problem
@@ -62,9 +65,8 @@ def with_defaults(inputs: Inputs, defaults: Mapping[str, Any]) -> Inputs:
         stored = {name: defaults.get(name) for name in ("gain_from", "first_order")}
         stored["chooser"] = PolicySearch() if "chooser" in defaults else None
         names = ["gain_from"] if is_plain_table(problem) else stored
-        algorithm = algorithm._replace(
-            _lanes=defaults.get("lanes", algorithm._lanes),
-            **{n: stored[n] for n in names if getattr(algorithm, n) is None},
+        algorithm = algorithm._fitted(lanes=defaults.get("lanes", algorithm._fit.lanes))._replace(
+            **{n: stored[n] for n in names if getattr(algorithm, n) is None}
         )
     return inputs._replace(problem=problem, algorithm=algorithm)
 
@@ -92,9 +94,15 @@ def checkpoint_arrays(
     if not gated:
         places = FIRST_PAPER_PLACES if "learner.record" in blank else OTHER_PLACES
     kept = {renamed(path, places): array for path, array in saved.items()}
+    kept |= {name: _joined(kept, name) for name in blank if name.endswith(ADAMS_MOMENTS)}
     added = {n: blank[n] for n in blank if n in ADDED or not n.startswith(("learner.", "policy."))}
     found = added | {"accepted" if gated else "learner.updates": updates} | kept
     return found | _gate_arrays(found, state, problem) if gated else found
+
+
+def _joined(saved: Mapping[str, Any], name: str) -> np.ndarray:
+    """The arrays of a tree, as one vector."""
+    return np.concatenate([saved[n].ravel() for n in saved if f"{n}.".startswith(f"{name}.")])
 
 
 def _gate_arrays(old: dict[str, Any], state: State, problem: MDP) -> dict[str, Any]:

@@ -26,11 +26,11 @@ from cpi_jax._src.base.noise import key_of
 from cpi_jax._src.base.pytree import put
 from cpi_jax._src.engine.meter import splitting
 from cpi_jax._src.exact import solver
-from cpi_jax._src.interfaces.algorithm import Algorithm, Stop, check_algorithm
+from cpi_jax._src.interfaces.algorithm import Algorithm, Stop
 from cpi_jax._src.methods import driver
 from cpi_jax._src.methods.cpi import CPI
 from cpi_jax._src.methods.driver import Inputs, Run
-from cpi_jax._src.policies.coerce import PolicyLike, as_problem, is_uniform
+from cpi_jax._src.policies.coerce import PolicyLike, is_uniform
 from cpi_jax._src.world.faults import forget, raise_for_faults
 from cpi_jax._src.world.mdp import MDP
 from cpi_jax._src.world.table import TabularMDP
@@ -86,16 +86,12 @@ def solve(
             if value is not None:
                 warn_of_no_effect(name, "the exact method takes no samples")
         return _warning_of(solve_exactly(problem, algorithm, init))
-    check_algorithm(algorithm)
-    problem = as_problem(problem)
-    if budget is None:
-        budget, algorithm = algorithm.default_budget(problem), algorithm._without_budget(problem)
     inputs = driver.inputs_of(problem, algorithm, init, budget, tune, require)
     inputs = inputs._replace(
-        algorithm=inputs.algorithm._filling_device(problem, int(inputs.budget))
+        algorithm=inputs.algorithm._filling_device(inputs.problem, int(inputs.budget))
     )
     kept = Checkpoint(checkpoint, inputs, seed) if checkpoint else None
-    with problem.in_use():
+    with inputs.problem.in_use():
         result = _solved(inputs, seed, kept, progress, callback)
     settings = result.settings | ({"init": "uniform"} if is_uniform(init) else {})
     return _warning_of(dataclasses.replace(result, settings=settings))

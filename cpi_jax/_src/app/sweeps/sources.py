@@ -44,11 +44,6 @@ class Sources:
 
     def _build_inputs(self, task: Task, algorithm: Any, budget: int | None) -> Inputs:
         problem, first = self.problem(task)
-        if budget is None:
-            budget, algorithm = (
-                algorithm.default_budget(problem),
-                algorithm._without_budget(problem),
-            )
         tune = named_bounds(task.tune.split()) if task.tune else None
         require = task.require.split("; ") if task.require else ()
         init = first.source if tune and isinstance(first, FunctionPolicy) else first
