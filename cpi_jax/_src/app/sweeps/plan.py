@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from cpi_jax._src.app.runs.exact import Exact
-from cpi_jax._src.app.runs.identity import Digest
+from cpi_jax._src.app.runs.identity import Digest, options_of
 from cpi_jax._src.app.sweeps import program
 from cpi_jax._src.app.sweeps.sources import Sources
 from cpi_jax._src.app.sweeps.spec import RunSpec, Spec, SpecLike, read_spec
@@ -138,7 +138,7 @@ def _code_in(option: Any) -> Iterator[str]:
         named = {**outer.globals, **outer.nonlocals}
         yield from (f"{k}={named[k]}" for k in sorted(named) if isinstance(named[k], int | float))
     elif dataclasses.is_dataclass(option):
-        for field in dataclasses.fields(option):
+        for field in options_of(option):
             yield from _code_in(getattr(option, field.name))
 
 
