@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -31,6 +32,9 @@ CACHE = {
 for name, value in CACHE.items():
     os.environ[name.upper()] = str(value)
     jax.config.update(name, value)
+
+# Tracing makes many objects, and each full collection would search all of JAX's caches.
+gc.set_threshold(200_000)
 
 # With two devices, `solve` and `evaluate` take the sharded path, and `run` the plain one.
 jax.config.update("jax_num_cpu_devices", 2)

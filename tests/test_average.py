@@ -82,6 +82,7 @@ def always(action):
     return cpi_jax.FunctionPolicy(lambda action, jobs: action, 2, jnp.int32(action))
 
 
+@pytest.mark.slow
 def test_an_unstable_queue_is_warned_of_and_a_stable_one_is_not():
     problem = queue()
     steady = cpi_jax.evaluate(problem, always(1))
@@ -90,6 +91,7 @@ def test_an_unstable_queue_is_warned_of_and_a_stable_one_is_not():
         cpi_jax.evaluate(problem, always(0))
 
 
+@pytest.mark.slow
 def test_a_range_that_is_left_only_after_the_window_is_warned_of():
     with pytest.warns(UserWarning, match="a reward left its range"):
         cpi_jax.evaluate(queue(reward_range=(0, 50)), always(0))
@@ -106,6 +108,7 @@ def bearing():
     return cpi_jax.Problem(step=step, restart=lambda key: 0, num_actions=2, **terms)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("problem", [queue, bearing])
 def test_a_gain_that_does_not_last_is_not_better_and_its_loss_is_not_worse(problem):
     for candidate, baseline in itertools.permutations([always(0), always(1)]):
@@ -115,6 +118,7 @@ def test_a_gain_that_does_not_last_is_not_better_and_its_loss_is_not_worse(probl
         assert found.simulator_steps <= 4e6
 
 
+@pytest.mark.slow
 def test_a_few_lucky_long_episodes_do_not_bear_a_gain_out():
     def step(key, broken, hard):  # It pays 1 more, until it breaks and pays 0.6 less for good.
         broken |= (hard == 1) & (jax.random.uniform(key) < 1e-4)
@@ -137,6 +141,7 @@ def test_a_gain_that_lasts_is_better_and_says_how_far_it_looked():
     assert found.certificate.looked_ahead > 20 * 100
 
 
+@pytest.mark.slow
 def test_solve_does_not_return_a_gain_that_does_not_last():
     learner = cpi_jax.choosers.Learner(Offering(always(0)))
     result = cpi_jax.solve(queue(), cpi_jax.CPI(chooser=learner), init=always(1), budget=1e6)
@@ -145,6 +150,7 @@ def test_solve_does_not_return_a_gain_that_does_not_last():
     assert "did not last" in result.advice
 
 
+@pytest.mark.slow
 def test_a_tables_figures_are_for_the_long_run_and_its_bound_for_the_window():
     # Action 1 pays 1 from the second step on, and so in three of the window's four.
     table = cpi_jax.tabular(

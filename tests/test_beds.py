@@ -72,6 +72,7 @@ def criss_cross_table(arrival, second, cut=14):
     return cpi_jax.tabular(*places, chances, costs, discount=1, costs=True).with_average()
 
 
+@pytest.mark.slow
 def test_criss_cross_has_its_published_optimum_and_the_cost_of_its_table():
     table = criss_cross_table(0.3, 1.0)
     assert cpi_jax.solve(table, cpi_jax.Exact()).start_return == pytest.approx(0.843, abs=1e-3)

@@ -103,6 +103,7 @@ def delayed_choice(choice_at, paid_at):
     return cpi_jax.tabular(state, action, after, 1.0, reward, ends, discount=0.8, restart=restart)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("choice_at", "paid_at", "cut"),
     [
@@ -165,6 +166,7 @@ def twice_alike(key, previous, action):
     return action, 1.0 * (action == previous), previous >= 0
 
 
+@pytest.mark.slow
 def test_a_mixture_draws_its_member_anew_in_every_lane_and_step():
     problem = cpi_jax.Problem(
         step=twice_alike,
@@ -185,6 +187,7 @@ class AlwaysOne(cpi_jax.choosers.Chooser):
         return always(1), memory, meter
 
 
+@pytest.mark.slow
 def test_what_compressing_a_full_mixture_loses_counts_against_the_update(monkeypatch):
     # After one half step, making room gives all back, and a second half step only regains it.
     monkeypatch.setattr("cpi_jax._src.gate.selection.LARGEST_ALPHA", 0.5)
@@ -243,6 +246,7 @@ def test_the_mean_of_many_repeats_stays_inside_its_bracket():
         assert lower[0, 1] <= 0.35 <= upper[0, 1]
 
 
+@pytest.mark.slow
 def test_a_policy_that_is_only_weighed_may_not_take_a_forbidden_action():
     problem = walk(observe=lambda state: state["position"], action_mask=lambda _: [True, False])
     with pytest.raises(InputError, match="not allowed"):

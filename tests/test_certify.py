@@ -83,6 +83,7 @@ def test_random_horizons_are_negative_binomial(discount):
     assert abs(seen - scipy.stats.nbinom.cdf(points - 1, 2, 1 - discount)).max() < 0.004
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("averaged", [False, True])
 def test_both_horizons_give_the_exact_gain_within_the_range(averaged):
     def block(key):
@@ -109,6 +110,7 @@ def test_a_horizon_that_cannot_be_paid_for_ends_the_test(monkeypatch):
     assert (found.episodes, int(meter.spent)) == (3, 6)
 
 
+@pytest.mark.slow
 def test_a_random_horizon_is_used_only_where_it_is_cheaper():
     def steps_a_pair(problem):
         found = cpi_jax.certify(problem, None, baseline=None, budget=2e5)

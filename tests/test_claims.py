@@ -63,6 +63,7 @@ def test_certify_judges_from_starts_in_python_and_on_the_command_line(source, ve
     assert (status == 0, printed) == (verdict == "better", found.to_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "chooser", [Rush(), Learner(Offering(always(1)))], ids=["greedy", "learner"]
 )
@@ -80,6 +81,7 @@ def test_what_loses_from_the_start_is_returned_only_if_asked_for(chooser):
     assert taken.certificate.start_gain_at_least <= -0.4
 
 
+@pytest.mark.slow
 def test_on_a_table_the_start_is_guarded_exactly_by_both_drivers():
     options = {"init": [[1, 0], [1, 0]], "budget": 1e5}
     result = cpi_jax.solve(TABLE, CPI(chooser=Rush()), **options)
@@ -93,6 +95,7 @@ def test_on_a_table_the_start_is_guarded_exactly_by_both_drivers():
     assert (best.certificate.start_gain_at_least, best.restart_gain) == (0, pytest.approx(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [None, "start"])
 def test_a_table_returns_nothing_that_is_worse_by_its_exact_figures(source):
     def table(rare):
@@ -112,6 +115,7 @@ def test_a_table_returns_nothing_that_is_worse_by_its_exact_figures(source):
         assert "withdrawn" in str(result)
 
 
+@pytest.mark.slow
 def test_a_step_after_the_end_changes_nothing():
     problem, algorithm = machine(), CPI(chooser=Rush())
     state, step = algorithm.init(problem, KEY, budget=1e5, init=always(0)), jax.jit(algorithm.step)
@@ -145,6 +149,7 @@ def test_python_the_command_and_a_sweep_agree(tmp_path, capsys):
     assert walk(start_share=0.25).start_share == machine().start_share
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [CPI(), methods.PPO()], ids=lambda each: each.name)
 def test_every_step_is_counted_and_within_the_budget(algorithm):
     gymnasium = pytest.importorskip("gymnasium")
@@ -178,6 +183,7 @@ def test_every_step_is_counted_and_within_the_budget(algorithm):
         np.testing.assert_array_equal([row[name] for row in rows], curve[name])
 
 
+@pytest.mark.slow
 def test_an_unproved_candidate_is_saved_and_can_be_certified(tmp_path):
     problem, learner = walk(reward_range=(-30, 30)), Learner(Offering(always(1)))
     result = cpi_jax.solve(problem, CPI(chooser=learner), init=mostly_left, budget=5e4)
@@ -199,6 +205,7 @@ class Sneaking(methods.Algorithm):
         problem.step(KEY, problem.restart(KEY), 0)
 
 
+@pytest.mark.slow
 def test_a_learner_of_ones_own_can_step_only_through_the_meter():
     with pytest.raises(InputError, match="sample_steps"):
         cpi_jax.solve(walk(), CPI(chooser=Learner(Sneaking())), budget=1e4)

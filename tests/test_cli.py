@@ -45,6 +45,7 @@ def cli(tmp_path, monkeypatch, capsys):
     return call
 
 
+@pytest.mark.slow
 def test_solve_save_evaluate_and_continue(cli):
     model = "chain:n=10 --discount 0.9"
     found = cli(f"solve {model} --restart uniform --epsilon 0.01 --budget 1e7 --out run --json")
@@ -118,6 +119,7 @@ def test_a_horizon_from_solve_to_evaluate(cli):
     assert cli("evaluate chain:n=3 --discount 1 --policy run --json")["values"] == best["values"]
 
 
+@pytest.mark.slow
 def test_compare_ends_with_a_table_and_plots_and_sweep_resumes_it(cli):
     report = cli("compare chain:n=4 --methods api,exact --seeds 2 --budget 1e5 --out out")
     assert "1 [1, 1]" in report
@@ -134,6 +136,7 @@ def test_compare_ends_with_a_table_and_plots_and_sweep_resumes_it(cli):
     )
 
 
+@pytest.mark.slow
 def test_two_policies_on_a_users_simulator(cli):
     found = cli("evaluate mine.py:walk --policy mine.py:right --baseline uniform --json")
     low, high = found["start_gain_interval"]
@@ -147,6 +150,7 @@ def test_options_reach_gymnasium(cli):
     assert cli(line)["start_return"] == pytest.approx(0.9**5)
 
 
+@pytest.mark.slow
 def test_every_listed_built_in_model_loads(cli):
     listed = [name for name in cli("list --json")["models"] if "FILE" not in name]
     built_in = [name for name in listed if not name.startswith(("gym", "jumanji"))]

@@ -170,6 +170,7 @@ def test_a_gpu_steps_in_fixed_loops_that_never_ask_the_host(margin):
                 assert each.operands[0].owner.name == "stablehlo.constant"  # The platform.
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("on_a_gpu")
 def test_a_gated_ppo_run_is_a_small_program():
     problems = walk()._replace(_dense=True), walk()
@@ -178,6 +179,7 @@ def test_a_gated_ppo_run_is_a_small_program():
     assert plain < with_archive < 1.25 * plain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("problem", "algorithm"),
     [(awkward_table(), cpi_jax.CPI()), (walk(), cpi_jax.CPI()), (walk(), cpi_jax.methods.PPO())],
@@ -193,6 +195,7 @@ def test_whole_runs_lower_for_cuda_without_callbacks_or_tf32(problem, algorithm)
     assert bool(products) == isinstance(problem, cpi_jax.Problem)
 
 
+@pytest.mark.slow
 def test_a_process_keeps_few_executables_however_many_programs_and_shapes_it_meets():
     def count_live():
         gc.collect()

@@ -18,6 +18,7 @@ OPTIONS = {"cpi-paper": {"epsilon": 0.25, "max_updates": 2}}
 BUDGETS = {"cpi-paper": 4e8}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

@@ -40,6 +40,7 @@ def test_a_gaussian_draws_from_the_clipped_normal_that_its_likelihood_describes(
     assert found[2] == pytest.approx(normal.logsf(4), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_linear_controller_has_its_lyapunov_cost():
     low, high = cpi_jax.evaluate(regulator.regulator(), DETUNED).start_return_interval
     assert low <= regulator.exact_cost(regulator.DETUNED) <= high < 1.3 * low
@@ -77,6 +78,7 @@ def test_a_high_rate_does_not_throw_a_narrow_gaussian_off():
         assert regulator.simulated_costs(run.policy.act, 1000).mean() < 7  # The least is 5.95.
 
 
+@pytest.mark.slow
 def test_an_environment_gets_actions_in_its_box():
     problem = cpi_jax.from_gymnasium(Aim, horizon=1, reward_range=(-25, 0))
     found = cpi_jax.evaluate(problem, lambda target: target, baseline="uniform", rollouts=4000)

@@ -24,6 +24,7 @@ def like_garnet(reward):
     return cpi_jax.tabular(state, action, *columns, discount=0.9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("epsilon", "steps", "least"), [(0.01, 1.5e7, 0.95), (0.003, 1e8, 0.99)])
 def test_converges_cheaply_with_true_claims(epsilon, steps, least):
     for seed in range(3):
@@ -105,6 +106,7 @@ def test_ctrl_c_returns_the_last_accepted_policy():
     assert 0 < result.certificate.gain_at_least <= result.restart_gain
 
 
+@pytest.mark.slow
 def test_no_reward_signal_gets_a_warning():
     with pytest.warns(UserWarning, match="wider restarts"):
         cpi_jax.solve(like_garnet(2.0), CPI(epsilon=0.01))

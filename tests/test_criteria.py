@@ -106,6 +106,7 @@ def test_a_table_samples_a_policy_that_depends_on_the_step():
         cpi_jax.evaluate(table, timed, horizon=7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "algorithm", [CPI(), methods.FixedStep(alpha=1, max_updates=4), methods.NPG()]
 )

@@ -20,6 +20,7 @@ def assert_close(found, truth, width):
     assert (np.asarray(found.high)[allowed] - np.asarray(found.low)[allowed]).max() < width
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("distribution", ["start", "restart"])
 def test_returns_and_gains(distribution):
     options = {"rollouts": 100_000, "distribution": distribution}
@@ -38,6 +39,7 @@ def test_action_values_and_advantages(state):
     )
 
 
+@pytest.mark.slow
 def test_policy_advantage_counts_ended_episodes_as_zero():
     found = estimate.policy_advantage(TABLE, None, BEST, KEY, samples=100_000)
     assert_close(found, exact.policy_advantage(TABLE, None, BEST), 0.03)
@@ -47,6 +49,7 @@ def test_occupancy():
     assert_close(estimate.occupancy(TABLE, None, KEY, delta=0.01), TRUTH.occupancy, 0.01)
 
 
+@pytest.mark.slow
 def test_a_simulator_agrees_with_its_table():
     problem, truth = walk(), exact.analyse(walk_table())
     assert_close(estimate.returns(problem, None, KEY, rollouts=50_000), truth.start_return, 0.02)
@@ -109,6 +112,7 @@ def test_results_do_not_depend_on_the_chunk_size(monkeypatch):
     jax.tree.map(np.testing.assert_array_equal, usual, sample(TABLE, BEST, 3000, 40))
 
 
+@pytest.mark.slow
 def test_on_one_draw_a_small_step_changes_few_episodes():
     simulator = walk(step=lambda key, state, action: (state, action / 3, True), num_actions=4)
     pair = (mixture(UniformPolicy(Discrete(4)), [(0, alpha)]) for alpha in (0, 1 / 16))

@@ -212,6 +212,7 @@ def test_agents_with_memory_act_as_the_original_through_whole_episodes(make, any
                 break
 
 
+@pytest.mark.slow
 def test_a_graph_gives_no_action_where_there_is_none(any_result, tmp_path):
     problem = masked_walk(horizon=9)
     *_, in_onnx = exported(any_result, problem, network(problem, 0), tmp_path)

@@ -152,6 +152,7 @@ def test_a_range_that_is_added_later_is_used():
     assert (found.verdict, found.certificate.evidence) == ("worse", "finite-sample")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_solve_drops_a_policy_that_it_has_seen_lose(seed):
     learner = cpi_jax.choosers.Learner(unbounded.Offering(always(1)))

@@ -129,6 +129,7 @@ def test_every_other_function_that_a_number_rests_on_is_checked():
             call()
 
 
+@pytest.mark.slow
 def test_code_whose_globals_have_changed_is_compiled_again():
     world = {"pay": 1.0, "action": 1, "scale": np.ones(3)}
     problem = walk(step=jax.jit(lambda key, state, action: (state, world["pay"] * action, True)))
@@ -195,6 +196,7 @@ def test_a_problem_that_is_built_again_is_the_same_program():
     assert program() == program() != program(demand=5.1)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_refused_once_the_features_of_its_networks_have_changed(tmp_path):
     def checkpoint(sign):
         network = cpi_jax.Linear(features=lambda state: sign * state["position"])

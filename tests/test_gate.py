@@ -144,6 +144,7 @@ def test_when_nothing_is_accepted_the_report_says_why():
     assert "failed to match the first policy" in solve(0.2, first=0.9).advice
 
 
+@pytest.mark.slow
 def test_an_interrupted_learner_keeps_a_certified_policy_and_resumes(tmp_path):
     def interrupt(steps, budget, updates):
         if updates:

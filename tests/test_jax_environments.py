@@ -19,6 +19,7 @@ def assert_near(problem, rule, returns):
     )
 
 
+@pytest.mark.slow
 def test_a_gymnax_wrapper_counts_and_the_time_limit_is_no_season():
     gymnax = pytest.importorskip("gymnax")
     from gymnax.wrappers.purerl import LogWrapper, StickyActionWrapper

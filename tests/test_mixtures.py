@@ -78,6 +78,7 @@ def test_a_bad_chooser_never_loses_and_never_converges(random, seed):
     assert score(table, state.policy) < 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("random", [False, True])
 @pytest.mark.optimised
 def test_a_chooser_that_is_bad_every_other_round_still_arrives(random):

@@ -37,6 +37,7 @@ def test_a_python_policy_has_the_return_of_its_table(rule):
     assert low <= restart_return(ROWS) <= high < low + 0.2
 
 
+@pytest.mark.slow
 def test_a_rule_with_its_own_randomness_draws_afresh_at_every_step():
     random = np.random.default_rng(0)
     found = cpi_jax.evaluate(walk(), lambda state: int(random.random() < 0.7))

@@ -146,6 +146,7 @@ def test_a_method_that_would_not_prove_a_requirement_refuses_it(method):
         cpi_jax.solve(desk(), method, require="late <= 1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "before", "after", "verdicts"),
     [
@@ -170,6 +171,7 @@ def test_a_gain_is_not_enough_if_a_requirement_is_not_shown():
     assert found.verdict == "undecided"
 
 
+@pytest.mark.slow
 def test_a_ratio_is_of_means_and_not_a_mean_of_ratios():
     def step(key, state, action):
         is_busy = jax.random.bernoulli(key, 0.1)
@@ -193,6 +195,7 @@ def test_a_negative_denominator_is_refused():
         cpi_jax.certify(problem, hasty, baseline=careful, require="above / below >= 2", budget=2e3)
 
 
+@pytest.mark.slow
 def test_a_limit_that_is_kept_only_in_the_window_is_not_enough():
     def step(key, time, action):
         return time + 1, action, False, {"backlog": time * action}

@@ -88,6 +88,7 @@ def resume(folder, **options):
     return cpi_jax.solve(CHAIN, algorithm, budget=1e6, checkpoint=checkpoint, **options)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes(copy):
     rounds = []
     result = resume(copy, progress=lambda *now: rounds.append(now))

@@ -68,6 +68,7 @@ def test_learning_selecting_and_testing_each_have_their_own():
         assert set(np.rint(found.value[found.valid]).tolist()) == set(places)
 
 
+@pytest.mark.slow
 def test_each_held_out_scenario_counts_once():
     for make in KINDS.values():
         found, held_out = certified(make(DAYS)), DAYS[200:]
@@ -168,6 +169,7 @@ def test_what_would_not_be_held_out_is_refused(make, message):
         make()
 
 
+@pytest.mark.slow
 def test_a_long_array_without_scenarios_is_named_in_the_assumptions():
     class Replaying(Market):
         prices = DAYS.tolist()

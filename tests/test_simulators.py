@@ -119,6 +119,7 @@ def test_an_unknown_gymnax_environment_is_refused():
         cpi_jax.from_gymnax("Nothing-v0", discount=0.9)
 
 
+@pytest.mark.slow
 def test_a_gymnax_environment_without_a_known_range_has_floored_evidence():
     pytest.importorskip("gymnax")
     found = cpi_jax.evaluate(cpi_jax.from_gymnax("Catch-bsuite", discount=1), "uniform", horizon=20)

@@ -178,6 +178,7 @@ class Tiring:
         return int(self.total <= days)
 
 
+@pytest.mark.slow
 def test_every_agent_begins_as_the_tested_rule_did_and_leaves_other_globals(tmp_path):
     global total
     problem, rule = paying(observe=lambda time: Seen(time[0], 7)), Tiring()
