@@ -1,16 +1,18 @@
 """One process, until its policy reaches a threshold: python -m ... WHO ENVIRONMENT SEED
 
 It prints when that was, less the time spent on judging, and the steps. A peer is judged every
-10,000 steps, and stops at its first success. We run to the end of a budget, proof included.
+10,000 steps, and stops at its first success. We run to the end of a budget, proof included,
+and if that falls short start again with twice as much, while the clock goes on.
 The peers' settings are those of rejax's configs/gymnax, and of RL Baselines3 Zoo.
 """
 
+import functools
 import json
 import sys
 import time
 
 THRESHOLDS = {"CartPole-v1": 490, "Acrobot-v1": -90}
-BUDGETS = {"CartPole-v1": 5e4, "Acrobot-v1": 4e5}
+BUDGETS = {"CartPole-v1": 1e5, "Acrobot-v1": 4e5}
 EVERY, MOST, EPISODES = 10_000, 2_000_000, 32
 ZOO = {
     "CartPole-v1": (8, 1e5, {"n_steps": 32, "batch_size": 256, "n_epochs": 20}, 0.98, 0.8),
@@ -36,11 +38,13 @@ def ours(name, seed, judge):
     import cpi_jax
 
     problem = cpi_jax.from_gymnax(name)
-    result = cpi_jax.solve(problem, budget=BUDGETS[name], seed=seed)
-    assert result.certificate.gain_at_least > 0
-    judge(
-        BUDGETS[name], lambda: cpi_jax.evaluate(problem, result.policy, rollouts=256).start_return
-    )
+    budget, steps = BUDGETS[name], 0
+    while (steps := steps + budget) <= MOST:
+        result = cpi_jax.solve(problem, budget=budget, seed=seed)
+        judged = functools.partial(cpi_jax.evaluate, problem, result.policy, rollouts=256)
+        if result.certificate.gain_at_least > 0:
+            judge(steps, lambda judged=judged: judged().start_return)
+        budget *= 2
 
 
 def rejax(name, seed, judge):

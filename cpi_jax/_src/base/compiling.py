@@ -30,6 +30,7 @@ CPU_OPTIONS: dict[str, Any] = {
     # Where the older code generator is still there, it takes half the time, but slows networks.
     NEW_EMITTERS: False,
     "xla_cpu_parallel_codegen_split_count": 4,
+    "xla_cpu_prefer_vector_width": 512,  # Where the processor has such vectors.
 }
 
 _compilers = ThreadPoolExecutor(thread_name_prefix="cpi-jax compiler")

@@ -34,6 +34,7 @@ from cpi_jax._src.world.mdp import MDP, State, View
 from cpi_jax._src.world.table import TabularMDP
 
 MOST_BYTES = 2**32  # For the lanes at work on a GPU.
+CACHED_OUTCOMES = 2**16  # A larger table is not in the cache, and more lanes hide the waits for it.
 
 
 class Launch(NamedTuple):
@@ -350,8 +351,8 @@ def _chunk_size(problem: MDP, policy: Policy, simple: bool, branches: int, lanes
     if not on_cpu():
         lane = 4 * size_of(problem.example_state()) + (64 if simple else 1024 * components)
         return max(MOST_BYTES // (branches * lane), 32)
-    if simple and HAS_KERNELS:
-        return 64
+    if simple and HAS_KERNELS and isinstance(problem, TabularMDP):
+        return 64 if len(problem.reward) <= CACHED_OUTCOMES else 256
     return max((1024 if simple else lanes if branches == 1 else 256) // branches, 32)
 
 

@@ -109,9 +109,10 @@ def run_on(workers: Workers, groups: Sequence[Group]) -> Iterator[Outcome]:
         if not (headcount or deserted):
             warnings.warn(NO_WORKERS, stacklevel=1)
         deserted, wanted = not headcount, BATCHES_PER_WORKER * max(headcount, 1)
-        for index, (queue, (runs, _)) in enumerate(zip(waiting, groups, strict=True)):
+        for index, queue in enumerate(waiting):
             while queue and len(out) < wanted:
-                fills = min(repeats[index], len(runs) // (wanted * places[index]))
+                # Tasks shrink with the queue, so that all workers finish together.
+                fills = min(repeats[index], len(queue) // (wanted * places[index]))
                 size = places[index] * max(fills, 1)
                 submit(index, [queue.popleft() for _ in range(min(size, len(queue)))])
         # Waiting ends now and then, to notice workers that have joined.
