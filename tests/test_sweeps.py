@@ -85,6 +85,18 @@ def test_a_run_is_the_same_from_solve(whole):
 
 
 @pytest.mark.slow
+def test_a_simulators_history_ends_with_the_runs_own_return(tmp_path):
+    def step(key, state, action):
+        return state, action + jax.random.normal(key), False
+
+    model = cpi_jax.Problem(step=step, restart=lambda key: 0, num_actions=2, horizon=5)
+    spec = {"model": {"noisy": model}, "seeds": 1, "budget": 5e4, "methods": {"cpi": {}}}
+    found = cpi_jax.sweep(spec, tmp_path)
+    result = found.load(found.results["run_id"][0])
+    assert result.history[-1].start_return == pytest.approx(result.start_return)
+
+
+@pytest.mark.slow
 def test_a_run_is_the_same_under_vmap_where_others_stop_early(whole, tmp_path):
     wide = cpi_jax.sweep(SPEC | {"methods": {"cpi": SPEC["methods"]["cpi"]}}, tmp_path, width=4)
     assert set(wide.results["stop_reason"]) == {"converged", "budget"}

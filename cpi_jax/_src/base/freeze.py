@@ -17,6 +17,7 @@ from jax.extend.core import jaxpr_as_fun
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from cpi_jax._src.base.errors import InputError
+from cpi_jax._src.base.faithful import faithful
 from cpi_jax._src.base.purity import watching_entropy, watching_generators
 from cpi_jax._src.base.pytree import Pytree, is_key, is_traced, parts_of, without_key_type
 
@@ -63,10 +64,11 @@ class Frozen(Code):
             jax.sharding.use_abstract_mesh(NO_MESH),  # The program may outlive a `shard_map`.
         ):
             tracing = jax.make_jaxpr(lambda *arguments: source(*arguments), return_shape=True)
-            self._program, self.gives = tracing(*takes)
-        constants = self.constants
+            program, self.gives = tracing(*takes)
+            self._program = faithful(program)
+        constants = list(_constants_of(program))
         self.tracers = list(filter(is_traced, constants))
-        text = re.sub(r" at 0x\w+| at \S+:\d+", "", str(self._program))
+        text = re.sub(r" at 0x\w+| at \S+:\d+", "", str(program))
         # What a host callback does is not in the program, so such a function equals no other.
         self._opaque = object() if re.search(r"\b(pure|io|buffer)_callback\[", text) else None
         digest = hashlib.sha256(text.encode())

@@ -34,7 +34,7 @@ FLOOR: dict[str, Any] = {"linestyle": ":", "linewidth": 2}
 
 
 def curves(sweep: Sweep, runs: pd.DataFrame, colours: Colours) -> Figure | None:
-    """The policy in hand; and beside a gate's, its learner's and the floor that it has proved."""
+    """The policy in hand; and beside a gate's, its learner's and the gain that it has proved."""
     runs = runs[runs["run_id"].isin(sweep.curves["run_id"])]
     if runs.empty:
         return None
@@ -47,7 +47,7 @@ def curves(sweep: Sweep, runs: pd.DataFrame, colours: Colours) -> Figure | None:
             draw_band(axes, grid, held, **styles[variant])
             others = [
                 ("a gate's learner", sweep.learners, lambda _, x: Held.of(x), LEARNER),
-                ("what a gate has proved", points, floor_of, FLOOR),
+                ("first policy + proved gain", points, floor_of, FLOOR),
             ]
             for name, table, read, style in others:
                 if found := _typical(own, table, read, grid):

@@ -18,8 +18,8 @@ from cpi_jax._src.methods.driver import Run
 def plot(found: Result | Run | Sweep | str | os.PathLike[str], /) -> dict[str, Figure]:
     """The figures that apply to a result, a sweep or the folder of either, by name.
 
-    For a run: "returns", "occupancy", and after several updates "step_sizes" and "gains". For a
-    sweep: "scores", "problems", "improvement", "profiles", "sensitivity", "curves", "areas",
+    For a run: "returns", "occupancy", and if there are enough updates "step_sizes" and "gains". For
+    a sweep: "scores", "problems", "improvement", "profiles", "sensitivity", "curves", "areas",
     "thresholds" and "losses".
 
     Args:

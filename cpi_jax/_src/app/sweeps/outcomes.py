@@ -53,7 +53,8 @@ def of_run(spec: RunSpec, inputs: Inputs, end: Progress) -> Outcome:
         raise_for_faults(run.state.meter.faults)
         returns = list(zip(points.start_return[1:], points.restart_return[1:], strict=True))
         with contextlib.closing(problem):
-            result = result_of(inputs, run, returns, spec.seed, budget)
+            is_exact = not points.steps.any()  # The run's own estimates are better than a curve's.
+            result = result_of(inputs, run, returns if is_exact else None, spec.seed, budget)
         return _of_result(spec, problem, result, facts, points, end.learned)
     except InputError as error:
         return of_failure(spec, error, simulator_steps=int(run.simulator_steps), **facts)

@@ -38,7 +38,7 @@ def policy_of(run: pd.Series, points: pd.DataFrame, clock: str = "simulator_step
 
 
 def floor_of(run: pd.Series, points: pd.DataFrame) -> Held | None:
-    """The first policy's return and the gain that is proved, if that is from starts."""
+    """The first policy's estimated return plus the gain that is proved, if that is from starts."""
     if run["gain_from"] != "start":
         return None
     gains, points = [0.0], _kept(run, points)
