@@ -41,7 +41,7 @@ def desk():
 
 def required(family, seed, delta):
     """Whether it is false, and claims anything. One run in seven has a limit that is met."""
-    text = (*MISSED, MET)[seed % 7]
+    text = (*MISSED, MET)[seed // 3 % 7]  # Each change of limit compiles again.
     terms = {"budget": 2e4, "delta": delta, "seed": seed + 1000 * sum(map(ord, family))}
     found = cpi_jax.certify(desk(), hasty, baseline=careful, require=text, **terms)
     (limit,) = found.certificate.requirements
