@@ -47,7 +47,6 @@ def test_no_claim_is_false_on_environments_or_with_continuous_actions(kind):
     assert found.updates >= 3
 
 
-@pytest.mark.long
 def test_no_claim_is_false_for_rules_with_memory():
     found = audited("remembering", FAMILIES[:3], 3)
     assert found.false_runs == 0

@@ -45,9 +45,9 @@ def recorded(problem: MDP, policy: Policy, wanted: Wanted, steps: int, viewed: i
 
     Their rewards are as the user counts.
     """
-    if isinstance(problem, Environment):
-        return _played(problem, policy, wanted, steps, viewed)
     with driven_by(None):
+        if isinstance(problem, Environment):
+            return _played(problem, policy, wanted, steps, viewed)
         width = int(np.clip(MOST_BYTES // (STRETCH * size_of(problem.example_view())), 1, WIDEST))
         like = problem.example_state()
     # A rule in Python must have a whole episode to itself.
