@@ -45,8 +45,8 @@ def table(runs):
 
 
 def draw(runs):
-    figure = Figure(figsize=(12, 6.5), layout="constrained")
-    panels, legend = figure.subplot_mosaic(LAYOUT, height_ratios=[3, 2, 1]), {}
+    figure = Figure(figsize=(12, 4.5), layout="constrained")
+    panels, legend = figure.subplot_mosaic(LAYOUT, height_ratios=[2, 2, 1]), {}
     for group, own in runs.groupby("group"):
         axes, names = panels[group], [name.partition(" ")[2] for name in own.index]
         for column, (label, marker, colour) in MARKERS.items():
