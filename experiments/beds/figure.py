@@ -45,8 +45,8 @@ def table(runs):
 
 
 def draw(runs):
-    figure = Figure(figsize=(12, 4.5), layout="constrained")
-    panels, legend = figure.subplot_mosaic(LAYOUT, height_ratios=[2, 2, 1]), {}
+    figure = Figure(figsize=(12, 6.5), layout="constrained")
+    panels, legend = figure.subplot_mosaic(LAYOUT, height_ratios=[3, 2, 1]), {}
     for group, own in runs.groupby("group"):
         axes, names = panels[group], [name.partition(" ")[2] for name in own.index]
         for column, (label, marker, colour) in MARKERS.items():
@@ -58,6 +58,7 @@ def draw(runs):
         above = "the optimum" if own["optimum"].notna().all() else "the rule"
         options = ", ".join(CASES[own.index[0]].options).replace("_", " ")
         axes.axvline(0, color="0.8", zorder=0)
+        axes.locator_params("x", nbins=5)
         axes.set(title=group, xlabel=f"% above {above}", ylabel=options)
         axes.set_ylim(len(own) - 0.5, -0.5)
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=len(legend))
